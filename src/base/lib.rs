@@ -1,0 +1,14 @@
+//! What every other part of Hearth stands on: errors, logging, system services, weight formats and GGUF.
+
+mod error;
+pub mod gguf;
+pub mod log;
+pub mod quant;
+pub mod settings;
+#[allow(unsafe_code)]
+pub mod sys;
+
+pub use error::{During, Error, Result};
+
+/// Hearth's own version.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");

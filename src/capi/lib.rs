@@ -1,0 +1,1 @@
+//! The C layer that every ABI shares.

@@ -1,0 +1,67 @@
+//! Which instruction set the kernels use, decided once at run time.
+
+use hearth_base::{settings, warn};
+use std::sync::OnceLock;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Isa {
+    Scalar,
+    /// With FMA and F16C.
+    Avx2,
+    /// With BW, DQ, VL and VNNI.
+    Avx512,
+    /// With the dot product extension.
+    Neon,
+}
+
+impl Isa {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Scalar => "scalar",
+            Self::Avx2 => "avx2",
+            Self::Avx512 => "avx512",
+            Self::Neon => "neon",
+        }
+    }
+
+    /// Whether this CPU can run the set.
+    pub fn is_supported(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        use std::arch::is_x86_feature_detected as has;
+        match self {
+            Self::Scalar => true,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => has!("avx2") && has!("fma") && has!("f16c"),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => {
+                Self::Avx2.is_supported()
+                    && has!("avx512f")
+                    && has!("avx512bw")
+                    && has!("avx512dq")
+                    && has!("avx512vl")
+                    && has!("avx512vnni")
+            }
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => std::arch::is_aarch64_feature_detected!("dotprod"),
+            _ => false,
+        }
+    }
+
+    /// The sets that this CPU can run, slowest first.
+    pub fn supported() -> impl Iterator<Item = Self> {
+        [Self::Scalar, Self::Avx2, Self::Avx512, Self::Neon].into_iter().filter(|isa| isa.is_supported())
+    }
+
+    /// The fastest supported set, unless `HEARTH_ISA` names another supported one.
+    pub fn chosen() -> Self {
+        static CHOSEN: OnceLock<Isa> = OnceLock::new();
+        *CHOSEN.get_or_init(|| {
+            let best = Self::supported().last().unwrap_or(Self::Scalar);
+            let Some(asked) = settings::get("HEARTH_ISA") else { return best };
+            Self::supported().find(|isa| isa.name().eq_ignore_ascii_case(&asked)).unwrap_or_else(|| {
+                warn!("HEARTH_ISA={asked} is not an instruction set of this CPU; using {}", best.name());
+                best
+            })
+        })
+    }
+}

@@ -1,0 +1,1 @@
+//! The inference engine as a safe Rust API.

@@ -1,0 +1,1 @@
+//! GPU drivers and kernel launches.

@@ -1,0 +1,1 @@
+//! Vocabularies, chat templates, grammars and samplers.

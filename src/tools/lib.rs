@@ -1,0 +1,1 @@
+//! Offline tools that download, convert and generate models.
