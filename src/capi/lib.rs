@@ -1,1 +1,23 @@
-//! The C layer that every ABI shares.
+//! The C layer that every ABI shares, one file per section of `llama.h`.
+//!
+//! An export converts its arguments, calls safe code inside [`guard`] and converts the result. The
+//! crates in `src/abi` link this one and add what differs between versions of the API.
+//!
+//! # Safety
+//! All exports have one contract, so it is not repeated on each: a pointer is NULL or points to a
+//! live value of its type, a string ends in NUL, and a buffer is as long as the caller says.
+
+#![allow(unsafe_code, non_camel_case_types, clippy::missing_safety_doc)]
+
+pub mod args;
+pub mod backend;
+pub mod cxx;
+pub mod enums;
+pub mod ggml;
+mod guard;
+pub mod log;
+pub mod names;
+pub mod split;
+pub mod types;
+
+pub use guard::{guard, unsupported};

@@ -1,0 +1,8 @@
+.PHONY: headers check-headers
+
+# Regenerates include/{llama,hearth,ggml-types}.h and docs/compatibility.md from the C layer.
+headers:
+	$(CARGO) run --quiet -p hearth-abi-generate
+
+check-headers:
+	$(CARGO) run --quiet --locked -p hearth-abi-generate -- --check

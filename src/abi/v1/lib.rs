@@ -1,0 +1,6 @@
+//! `libllama.so.1`: the ABI of llama.cpp 1.0. Only what differs from other versions is here; the
+//! rest, and the safety contract of every export, are `hearth_capi`'s.
+
+#![allow(unsafe_code, non_camel_case_types, clippy::missing_safety_doc)]
+
+mod names;

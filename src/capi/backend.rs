@@ -1,0 +1,104 @@
+//! Process-wide set-up, limits and capabilities.
+
+use std::ffi::{CString, c_char};
+use std::sync::OnceLock;
+
+use hearth_base::{Error, VERSION, warn};
+
+use crate::enums::{GGML_NUMA_STRATEGY_DISABLED, ggml_numa_strategy};
+use crate::{ggml, guard};
+
+/// Call once at start-up. Hearth itself needs no set-up; this starts a ggml that the program links.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_backend_init() {
+    guard("llama_backend_init", (), || {
+        ggml::start_host_ggml();
+        Ok(())
+    })
+}
+
+/// Has nothing to release: every resource belongs to a model, a context or a sampler.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_backend_free() {}
+
+/// Unlike upstream, threads are not bound to NUMA nodes; any strategy logs a warning. Use `numactl`.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_numa_init(numa: ggml_numa_strategy) {
+    if numa != GGML_NUMA_STRATEGY_DISABLED {
+        warn!("llama_numa_init: Hearth does not bind threads to NUMA nodes; run it under numactl instead");
+    }
+}
+
+/// Microseconds on a monotonic clock with an arbitrary origin.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_time_us() -> i64 {
+    // The same clock as ggml's, because upstream's programs subtract one's readings from the other's.
+    #[cfg(unix)]
+    let elapsed = {
+        // SAFETY: all zeroes is a valid time, and the call only writes to it.
+        let now = unsafe {
+            let mut now: libc::timespec = std::mem::zeroed();
+            libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut now);
+            now
+        };
+        std::time::Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
+    };
+    #[cfg(not(unix))]
+    let elapsed = {
+        static ORIGIN: OnceLock<std::time::Instant> = OnceLock::new();
+        ORIGIN.get_or_init(std::time::Instant::now).elapsed()
+    };
+    elapsed.as_micros() as i64
+}
+
+/// The length of `llama_model_params.tensor_split`.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_max_devices() -> usize {
+    16
+}
+
+/// The largest `llama_context_params.n_seq_max`.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_max_parallel_sequences() -> usize {
+    256
+}
+
+/// The most entries in `llama_model_params.tensor_buft_overrides`.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_max_tensor_buft_overrides() -> usize {
+    4096
+}
+
+/// Whether model files can be mapped.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_supports_mmap() -> bool {
+    true
+}
+
+/// Whether weights can be pinned in RAM.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_supports_mlock() -> bool {
+    cfg!(unix)
+}
+
+/// Whether there is a GPU that Hearth can use.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_supports_gpu_offload() -> bool {
+    false
+}
+
+/// False: Hearth has no remote devices.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_supports_rpc() -> bool {
+    false
+}
+
+/// One line that names Hearth, its version and the kernels chosen for this machine.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_print_system_info() -> *const c_char {
+    static LINE: OnceLock<CString> = OnceLock::new();
+    guard("llama_print_system_info", c"Hearth".as_ptr(), || {
+        let line = CString::new(format!("Hearth {VERSION} | ")).map_err(Error::new)?;
+        Ok(LINE.get_or_init(|| line).as_ptr())
+    })
+}
