@@ -1,1 +1,6 @@
 //! Vocabularies, chat templates, grammars and samplers.
+
+pub mod chat;
+pub mod vocab;
+
+pub use vocab::{Token, Vocab, VocabKind};
