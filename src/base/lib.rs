@@ -7,6 +7,7 @@ pub mod quant;
 pub mod settings;
 #[allow(unsafe_code)]
 pub mod sys;
+pub mod torch;
 
 pub use error::{During, Error, Result};
 
