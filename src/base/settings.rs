@@ -6,8 +6,14 @@ use std::str::FromStr;
 use std::sync::{Mutex, PoisonError};
 
 /// Every setting. `docs/settings.md` describes them.
-pub const NAMES: &[&str] =
-    &["HEARTH_DEVICE", "HEARTH_ISA", "HEARTH_PLACEMENT", "HEARTH_SPARSE_THRESHOLD", "HEARTH_VRAM_BUDGET"];
+pub const NAMES: &[&str] = &[
+    "HEARTH_DEVICE",
+    "HEARTH_ISA",
+    "HEARTH_PLACEMENT",
+    "HEARTH_REBALANCE",
+    "HEARTH_SPARSE_THRESHOLD",
+    "HEARTH_VRAM_BUDGET",
+];
 
 static OVERRIDES: Mutex<BTreeMap<&str, String>> = Mutex::new(BTreeMap::new());
 

@@ -1,1 +1,4 @@
 //! The inference engine as a safe Rust API.
+
+pub mod placement;
+pub mod profile;

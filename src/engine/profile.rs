@@ -1,0 +1,124 @@
+//! Activation profiles: for each unit of each layer, the share of tokens for which it is computed.
+
+use hearth_base::gguf::{Gguf, Magic, Metadata, TensorSpec, Writer};
+use hearth_base::quant::DType;
+use hearth_base::sys::Mapping;
+use hearth_base::{During, Result, bail, ensure, err, info, torch, warn};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+/// One vector for each layer, empty for a layer without units.
+pub type Heat = Vec<Vec<f32>>;
+
+/// The key that says which layout a file's heat tensors follow, and the one layout that exists.
+pub const VERSION_KEY: &str = "hearth.profile.version";
+pub const VERSION: u32 = 1;
+
+/// The F32 tensor that holds a layer's heat, in a profile or in the model itself.
+pub fn tensor_name(layer: usize) -> String {
+    format!("blk.{layer}.ffn_heat")
+}
+
+/// Where Hearth's own profile of a model is kept: the model's file name with `.profile` added.
+pub fn path_beside(model: &Path) -> PathBuf {
+    model.with_added_extension("profile")
+}
+
+/// Finds the profile of a model whose layers have `units` units each. It looks beside the model for Hearth's own,
+/// then in the model (`gguf`, parsed from `file`), then for PowerInfer's. One that is unusable is logged and passed over.
+pub fn load(model: Option<&Path>, gguf: &Gguf, file: &[u8], units: &[usize]) -> Option<Heat> {
+    if units.iter().all(|&count| count == 0) {
+        return None;
+    }
+    let own = || {
+        let path = model.map(path_beside).filter(|path| path.exists())?;
+        accept(path.display(), read_file(&path, units))
+    };
+    let embedded = || {
+        gguf.metadata.get(VERSION_KEY)?;
+        accept("the model file", read_tensors(gguf, file, units))
+    };
+    let powerinfer = || {
+        let folder = Some(model?.with_file_name("activation")).filter(|folder| folder.exists())?;
+        accept(folder.display(), read_counts(&folder, units))
+    };
+    own().or_else(embedded).or_else(powerinfer)
+}
+
+/// Writes a profile file.
+pub fn write(out: impl Write, heat: &[Vec<f32>]) -> Result<()> {
+    let mut metadata = Metadata::default();
+    metadata.set("general.type", "profile");
+    metadata.set(VERSION_KEY, VERSION);
+    let layers = || heat.iter().enumerate().filter(|(_, heat)| !heat.is_empty());
+    let spec = |layer, len| TensorSpec { name: tensor_name(layer), dtype: DType::F32, shape: vec![len] };
+    let specs: Vec<_> = layers().map(|(layer, heat)| spec(layer, heat.len())).collect();
+    let mut writer = Writer::new(out, Magic::Gguf, &metadata, &specs)?;
+    for (_, heat) in layers() {
+        writer.write(&heat.iter().flat_map(|share| share.to_le_bytes()).collect::<Vec<_>>())?;
+    }
+    writer.finish().map(drop)
+}
+
+fn accept(source: impl std::fmt::Display, heat: Result<Heat>) -> Option<Heat> {
+    let used = |heat: Heat| {
+        ensure!(heat.iter().flatten().any(|&share| share > 0.0), "nothing in it was ever active");
+        Ok(heat)
+    };
+    let heat = heat.and_then(used);
+    match &heat {
+        Ok(_) => info!("placement: using the activation profile in {source}"),
+        Err(cause) => warn!("placement: ignoring the activation profile in {source}: {cause}"),
+    }
+    heat.ok()
+}
+
+fn each_layer(units: &[usize], read: impl Fn(usize, usize) -> Result<Vec<f32>>) -> Result<Heat> {
+    units
+        .iter()
+        .enumerate()
+        .map(|(layer, &count)| if count == 0 { Ok(Vec::new()) } else { read(layer, count) })
+        .collect()
+}
+
+fn read_file(path: &Path, units: &[usize]) -> Result<Heat> {
+    let file = Mapping::open(path)?;
+    read_tensors(&Gguf::parse(&file)?, &file, units)
+}
+
+fn read_tensors(gguf: &Gguf, file: &[u8], units: &[usize]) -> Result<Heat> {
+    let version = gguf.metadata.int::<u32>(VERSION_KEY)?.ok_or_else(|| err!("it has no key {VERSION_KEY}"))?;
+    ensure!(version == VERSION, "it has version {version}, and this release reads version {VERSION}");
+    ensure!(gguf.tensor(&tensor_name(units.len())).is_none(), "it has more layers than the model's {}", units.len());
+    each_layer(units, |layer, count| {
+        let name = tensor_name(layer);
+        let tensor = gguf.tensor(&name).ok_or_else(|| err!("tensor {name} is missing"))?;
+        ensure!(tensor.spec.dtype == DType::F32 && tensor.spec.shape == [count], "{name} should be {count} F32 values");
+        let bytes = file.get(tensor.data.clone()).ok_or_else(|| err!("the data of {name} is missing"))?;
+        let heat: Vec<_> = bytes.as_chunks().0.iter().map(|&share| f32::from_le_bytes(share)).collect();
+        ensure!(heat.iter().all(|share| (0.0..=1.0).contains(share)), "{name} has a value outside 0 to 1");
+        Ok(heat)
+    })
+}
+
+/// PowerInfer's files count activations over a corpus whose length they do not give. The hottest neuron of a model
+/// fires for nearly every token, so its count stands in for that.
+fn read_counts(folder: &Path, units: &[usize]) -> Result<Heat> {
+    let mut heat = each_layer(units, |layer, count| {
+        let name = format!("activation_{layer}.pt");
+        layer_counts(&Mapping::open(&folder.join(&name))?, count).during(|| name)
+    })?;
+    let tokens = heat.iter().flatten().copied().filter(|count| count.is_finite()).fold(f32::MIN_POSITIVE, f32::max);
+    // A count that overflowed its type, as F16 does at 65504, belongs to a neuron that is as hot as any.
+    heat.iter_mut().flatten().for_each(|count| *count = (*count / tokens).min(1.0));
+    Ok(heat)
+}
+
+fn layer_counts(file: &[u8], units: usize) -> Result<Vec<f32>> {
+    let tensors = torch::read(file)?;
+    let [tensor] = &tensors[..] else { bail!("it holds {} tensors, not one", tensors.len()) };
+    ensure!(tensor.elements() == units, "it has {} counts for {units} neurons", tensor.elements());
+    let counts = tensor.to_f32()?;
+    ensure!(counts.iter().all(|&count| count >= 0.0), "a count is negative or not a number");
+    Ok(counts)
+}
