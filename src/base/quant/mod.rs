@@ -1,7 +1,12 @@
 //! Weight formats: block layouts and their scalar reference maths.
 
+mod codebooks;
+mod dequantize;
 mod dtype;
+mod iq;
+mod k_quants;
 mod matrix;
 
+pub use dequantize::{FP4_DOUBLED, IQ4_VALUES, dequantize_row};
 pub use dtype::DType;
 pub use matrix::Matrix;
