@@ -11,6 +11,7 @@
 
 pub mod args;
 pub mod backend;
+pub mod chat;
 pub mod cxx;
 pub mod enums;
 pub mod ggml;
@@ -19,5 +20,6 @@ pub mod log;
 pub mod names;
 pub mod split;
 pub mod types;
+pub mod vocab;
 
 pub use guard::{guard, unsupported};

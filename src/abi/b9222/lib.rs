@@ -4,3 +4,5 @@
 #![allow(unsafe_code, non_camel_case_types, clippy::missing_safety_doc)]
 
 extern crate hearth_capi;
+
+mod vocab;

@@ -4,3 +4,4 @@
 #![allow(unsafe_code, non_camel_case_types, clippy::missing_safety_doc)]
 
 mod names;
+mod vocab;
