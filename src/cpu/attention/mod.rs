@@ -1,0 +1,158 @@
+//! Blocked attention over a [`KvLayer`].
+//!
+//! A task takes the query heads that share one KV head, for a tile of tokens, and walks the visible blocks of cells
+//! with a running softmax. When that gives too few tasks, as in generation, the blocks are cut into segments whose
+//! partial results are merged. Tiles and segments follow from the input alone, never from the number of threads, so
+//! the result has the same bits on any team.
+
+mod partial;
+#[cfg(test)]
+mod tests;
+mod walk;
+
+use hearth_base::Result;
+use hearth_base::sys::parts::{Chunks, Tiles};
+use hearth_base::sys::pool::Team;
+use hearth_base::sys::{Buffer, try_resize};
+
+use crate::kv::{BLOCK, KvLayer};
+use crate::simd::float::Unit;
+use partial::Partial;
+use walk::{Scratch, Walk};
+
+/// Query rows in a tile: enough to pay for fetching a block, few enough to stay in the nearest caches.
+const TILE_ROWS: usize = 48;
+/// The blocks are cut into segments until there are about this many tasks.
+const WANTED_TASKS: usize = 48;
+/// Shorter segments cost more to start and merge than they save.
+const SEGMENT_BLOCKS: usize = 2;
+/// Partial results up to this many values are merged faster by one thread than by a team.
+const SOLO_MERGE: usize = 16 << 10;
+
+/// What each token attends to, and how.
+#[derive(Clone, Copy)]
+pub struct Attend<'a> {
+    /// Query heads: a multiple of the KV heads.
+    pub heads: usize,
+    pub scale: f32,
+    /// Scaled scores become `cap * tanh(score / cap)`.
+    pub softcap: Option<f32>,
+    /// For each head, the score of an extra cell that takes weight but has no value.
+    pub sinks: Option<&'a [f32]>,
+    /// `[token][words]`; bit `c % 64` of word `c / 64` says that the token sees cell `c`.
+    pub mask: &'a [u64],
+    pub words: usize,
+    pub bias: Option<PositionBias<'a>>,
+}
+
+/// A term added to each score that depends on the head and on how far the cell is from the token.
+#[derive(Clone, Copy)]
+pub struct PositionBias<'a> {
+    pub token_pos: &'a [i32],
+    pub cell_pos: &'a [i32],
+    /// `[head][2 * reach + 1]`, by `clamp(cell_pos - token_pos, -reach, reach) + reach`.
+    pub table: &'a [f32],
+    pub reach: usize,
+}
+
+/// Memory that [`attend`] reuses from call to call, for layers of any shape.
+#[derive(Default)]
+pub struct AttentionWorkspace {
+    /// The blocks that any token sees.
+    blocks: Vec<usize>,
+    /// One for each thread.
+    scratch: Vec<(Scratch, Buffer<f32>)>,
+    /// The partial result of each task, when the blocks are cut into segments.
+    partials: Buffer<f32>,
+}
+
+impl AttentionWorkspace {
+    fn find_blocks(&mut self, how: &Attend<'_>, tokens: usize, cells: usize) -> Result<()> {
+        let capacity = cells.div_ceil(BLOCK);
+        try_resize(&mut self.blocks, capacity, 0)?;
+        self.blocks.clear();
+        // Later tokens tend to see more, so the search starts with them.
+        let seen = |&block: &usize| (0..tokens).rev().any(|token| how.mask[token * how.words + block] != 0);
+        self.blocks.extend((0..how.words.min(capacity)).filter(seen));
+        Ok(())
+    }
+
+    fn equip_threads(&mut self, threads: usize, kv: &KvLayer, rows: usize, partial_len: usize) -> Result<()> {
+        self.scratch.try_reserve(threads.saturating_sub(self.scratch.len()))?;
+        self.scratch.resize_with(threads.max(self.scratch.len()), Default::default);
+        for (scratch, partial) in &mut self.scratch[..threads] {
+            scratch.reserve(kv, rows)?;
+            partial.reserve(partial_len)?;
+        }
+        Ok(())
+    }
+}
+
+/// Computes `out[token][head][value_dim]` from `queries[token][head][key_dim]`.
+///
+/// What a token does not see has no effect on it, even if it is NaN, and a token that sees nothing gets zeros.
+/// The only failure is to run out of memory while the workspace grows.
+pub fn attend(
+    team: &Team<'_>,
+    workspace: &mut AttentionWorkspace,
+    kv: &KvLayer,
+    how: &Attend<'_>,
+    queries: &[f32],
+    out: &mut [f32],
+) -> Result<()> {
+    let shape = kv.shape();
+    assert!(how.heads > 0 && how.heads.is_multiple_of(shape.kv_heads));
+    let tokens = queries.len() / (how.heads * shape.key_dim);
+    assert_eq!(out.len(), tokens * how.heads * shape.value_dim);
+    if tokens == 0 {
+        return Ok(());
+    }
+    let group = how.heads / shape.kv_heads;
+    let tile_tokens = (TILE_ROWS / group).clamp(1, tokens);
+    let tiles = tokens.div_ceil(tile_tokens) * shape.kv_heads;
+    let (rows, width) = (tile_tokens * group, kv.values.stored_dim());
+    let partial_len = Partial::len(rows, width);
+    workspace.find_blocks(how, tokens, shape.cells)?;
+    workspace.equip_threads(team.size(), kv, rows, partial_len)?;
+
+    let AttentionWorkspace { blocks, scratch, partials } = workspace;
+    let unit = Unit::current();
+    let walk = |tile: usize| {
+        let first = tile / shape.kv_heads * tile_tokens;
+        let tokens = first..tokens.min(first + tile_tokens);
+        Walk { unit, kv, how, queries, tokens, kv_head: tile % shape.kv_heads, group }
+    };
+    let out = Tiles::new(out, how.heads * shape.value_dim, tile_tokens, group * shape.value_dim);
+    let most_segments = (WANTED_TASKS / tiles).max(1);
+    let segments = (blocks.len() / SEGMENT_BLOCKS).min(most_segments);
+    if most_segments > 1 {
+        // Sized for the longest context, so that a growing one allocates nothing.
+        partials.reserve(tiles * most_segments * partial_len)?;
+    }
+    if segments <= 1 {
+        team.each_with(out, scratch, |tile, mut out, (scratch, partial)| {
+            let (walk, mut partial) = (walk(tile), Partial::empty(partial, rows, width));
+            walk.over(blocks, scratch, &mut partial);
+            walk.finish(&mut partial, &mut out);
+        });
+        return Ok(());
+    }
+
+    let partials = &mut partials[..tiles * segments * partial_len];
+    team.each_with(Chunks::new(partials, partial_len), scratch, |task, partial, (scratch, _)| {
+        let boundary = |segment: usize| segment * blocks.len() / segments;
+        let blocks = &blocks[boundary(task % segments)..boundary(task % segments + 1)];
+        walk(task / segments).over(blocks, scratch, &mut Partial::empty(partial, rows, width));
+    });
+    let solo = Team::solo();
+    let mergers = if partials.len() <= SOLO_MERGE { &solo } else { team };
+    mergers.each((out, Chunks::new(partials, segments * partial_len)), |tile, (mut out, partials), _| {
+        let (first, others) = partials.split_at_mut(partial_len);
+        let mut total = Partial::resume(first, rows, width);
+        for other in others.chunks_exact_mut(partial_len) {
+            total.merge(unit, &Partial::resume(other, rows, width));
+        }
+        walk(tile).finish(&mut total, &mut out);
+    });
+    Ok(())
+}

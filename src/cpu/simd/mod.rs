@@ -1,0 +1,3 @@
+//! Everything that is written for a particular instruction set.
+
+pub(crate) mod float;
