@@ -3,10 +3,12 @@
 mod codebooks;
 mod dequantize;
 mod dtype;
+mod encode;
 mod iq;
 mod k_quants;
 mod matrix;
 
 pub use dequantize::{FP4_DOUBLED, IQ4_VALUES, dequantize_row};
 pub use dtype::DType;
+pub use encode::{can_quantize, quantize_row, quantize_row_weighted};
 pub use matrix::Matrix;

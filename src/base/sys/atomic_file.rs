@@ -1,35 +1,78 @@
 //! Output that appears whole or not at all.
 
-use crate::{During, Result};
+use crate::{During, Result, ensure};
+use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
-use tempfile::NamedTempFile;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use tempfile::TempPath;
+
+/// The named temporary files now being written.
+static PENDING: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+fn pending() -> MutexGuard<'static, Vec<PathBuf>> {
+    PENDING.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// Writes beside the destination and renames on [`commit`](Self::commit). Dropping it first leaves nothing behind.
+/// On Linux the file has no name until then, so not even a killed process leaves anything.
 pub struct AtomicFile {
-    file: BufWriter<NamedTempFile>,
+    file: BufWriter<File>,
+    name: Option<TempPath>,
     destination: PathBuf,
 }
 
 impl AtomicFile {
     pub fn create(destination: &Path) -> Result<Self> {
-        let folder = destination.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let mut builder = tempfile::Builder::new();
-        builder.prefix(".hearth-").suffix(".partial");
-        // Temporary files are private by default; the result should follow the umask like any other file.
-        #[cfg(unix)]
-        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
-        let file = builder.tempfile_in(folder).during(|| format!("cannot write {}", destination.display()))?;
-        Ok(Self { file: BufWriter::with_capacity(1 << 20, file), destination: destination.to_owned() })
+        let cannot_write = || format!("cannot write {}", destination.display());
+        // The rename would replace a device or a pipe instead of writing to it.
+        ensure!(destination.metadata().map_or(true, |old| old.is_file()), "{}: not a regular file", cannot_write());
+        let (file, name) = match nameless::create(folder(destination)) {
+            Ok(file) => (file, None),
+            Err(_) => {
+                let mut pending = pending();
+                let named = temporary().make_in(folder(destination), |path| File::create_new(path));
+                let (file, name) = named.during(cannot_write)?.into_parts();
+                pending.push(name.to_path_buf());
+                (file, Some(name))
+            }
+        };
+        Ok(Self { file: BufWriter::with_capacity(1 << 20, file), name, destination: destination.to_owned() })
     }
 
-    pub fn commit(self) -> Result<()> {
-        let finish = || -> io::Result<()> {
-            let file = self.file.into_inner().map_err(io::IntoInnerError::into_error)?;
-            file.as_file().sync_all()?;
-            file.persist(&self.destination).map(drop).map_err(|failure| failure.error)
+    pub fn commit(mut self) -> Result<()> {
+        let mut finish = || -> io::Result<()> {
+            self.file.flush()?;
+            let file = self.file.get_ref();
+            file.sync_all()?;
+            let mut pending = pending();
+            let name = match self.name.take() {
+                Some(name) => name,
+                None => {
+                    temporary().make_in(folder(&self.destination), |path| nameless::link(file, path))?.into_temp_path()
+                }
+            };
+            pending.retain(|path| *path != *name);
+            name.persist(&self.destination).map_err(|failure| failure.error)
         };
         finish().during(|| format!("cannot write {}", self.destination.display()))
+    }
+
+    /// Removes every unfinished file and ends the process, for a program that has been interrupted.
+    pub fn discard_all_and_exit(status: i32) -> ! {
+        let pending = pending();
+        for path in pending.iter() {
+            let _ = std::fs::remove_file(path);
+        }
+        std::process::exit(status)
+    }
+}
+
+impl Drop for AtomicFile {
+    fn drop(&mut self) {
+        if let Some(name) = &self.name {
+            pending().retain(|path| *path != **name);
+        }
     }
 }
 
@@ -40,5 +83,61 @@ impl Write for AtomicFile {
 
     fn flush(&mut self) -> io::Result<()> {
         self.file.flush()
+    }
+}
+
+fn folder(destination: &Path) -> &Path {
+    destination.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+fn temporary() -> tempfile::Builder<'static, 'static> {
+    let mut builder = tempfile::Builder::new();
+    builder.prefix(".hearth-").suffix(".partial");
+    builder
+}
+
+#[cfg(target_os = "linux")]
+mod nameless {
+    use std::ffi::CString;
+    use std::fs::File;
+    use std::io;
+    use std::os::fd::AsRawFd;
+    use std::os::unix::ffi::OsStrExt;
+    use std::os::unix::fs::OpenOptionsExt;
+    use std::path::Path;
+
+    fn handle(file: &File) -> String {
+        format!("/proc/self/fd/{}", file.as_raw_fd())
+    }
+
+    /// Fails on file systems without `O_TMPFILE`, and where there is no `/proc` to name the file through.
+    pub fn create(folder: &Path) -> io::Result<File> {
+        let file = File::options().write(true).custom_flags(libc::O_TMPFILE).open(folder)?;
+        std::fs::metadata(handle(&file))?;
+        Ok(file)
+    }
+
+    pub fn link(file: &File, path: &Path) -> io::Result<()> {
+        let (from, to) = (CString::new(handle(file))?, CString::new(path.as_os_str().as_bytes())?);
+        // SAFETY: both strings end in NUL and outlive the call.
+        let status = unsafe {
+            libc::linkat(libc::AT_FDCWD, from.as_ptr(), libc::AT_FDCWD, to.as_ptr(), libc::AT_SYMLINK_FOLLOW)
+        };
+        if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod nameless {
+    use std::fs::File;
+    use std::io::{ErrorKind, Result};
+    use std::path::Path;
+
+    pub fn create(_folder: &Path) -> Result<File> {
+        Err(ErrorKind::Unsupported.into())
+    }
+
+    pub fn link(_file: &File, _path: &Path) -> Result<()> {
+        Err(ErrorKind::Unsupported.into())
     }
 }

@@ -1,0 +1,179 @@
+//! Fitting a grid of evenly spaced levels to a small group of weights.
+//!
+//! Every block format decodes as `scale * code + offset`. The encoders differ only in how they
+//! store those numbers, so the search for them lives here: try a few grids that span the group,
+//! refine each by weighted least squares, and keep the one with the least error.
+
+use std::array::from_fn;
+
+/// Sums run in this many independent lanes so that the compiler can vectorise them.
+const LANES: usize = 8;
+
+/// How far past (positive) or short of (negative) the last level a trial puts the extreme value.
+const OVERSHOOTS: [f32; 9] = [0.0, 0.25, -0.25, 0.5, -0.5, 0.75, -0.75, 1.0, -1.0];
+
+/// The inclusive range of a format's integer codes.
+#[derive(Clone, Copy)]
+pub struct Codes {
+    pub low: f32,
+    pub high: f32,
+}
+
+impl Codes {
+    /// Two's-complement codes of the given width.
+    pub const fn signed(bits: u32) -> Self {
+        let half = (1 << (bits - 1)) as f32;
+        Self { low: -half, high: half - 1.0 }
+    }
+
+    /// Codes from zero up, of the given width.
+    pub const fn unsigned(bits: u32) -> Self {
+        Self { low: 0.0, high: ((1 << bits) - 1) as f32 }
+    }
+
+    /// The code nearest to `position`.
+    #[inline(always)]
+    pub fn nearest(self, position: f32) -> f32 {
+        // Adding 1.5 * 2^23 leaves no fraction bits. Baseline x86-64 has no rounding instruction.
+        const ROUNDER: f32 = 12_582_912.0;
+        let above = if position > self.low { position } else { self.low };
+        let inside = if above < self.high { above } else { self.high };
+        (inside + ROUNDER) - ROUNDER
+    }
+}
+
+/// The levels `scale * code + offset`.
+#[derive(Clone, Copy, Default)]
+pub struct Grid {
+    pub scale: f32,
+    pub offset: f32,
+}
+
+impl Grid {
+    /// A grid with a level at zero.
+    pub fn centred(scale: f32) -> Self {
+        Self { scale, offset: 0.0 }
+    }
+}
+
+/// `1 / value`, or zero where that is not finite, which sends a whole group to code zero.
+pub fn reciprocal(value: f32) -> f32 {
+    let inverse = 1.0 / value;
+    if inverse.is_finite() { inverse } else { 0.0 }
+}
+
+/// The value of greatest magnitude, with its sign.
+pub fn peak(values: &[f32]) -> f32 {
+    values.iter().fold(0.0, |peak: f32, &value| if value.abs() > peak.abs() { value } else { peak })
+}
+
+/// `N` weights that share one grid, and what an error in each of them costs.
+pub struct Group<const N: usize> {
+    values: [f32; N],
+    costs: [f32; N],
+}
+
+impl<const N: usize> Group<N> {
+    /// The `index`-th group of a block. `importance` is the mean squared input of each column.
+    pub fn new(block: &[f32], importance: Option<&[f32]>, index: usize) -> Self {
+        let values: [f32; N] = from_fn(|i| block[index * N + i]);
+        // Large weights cost more: a plain least-squares fit would clip and shrink them.
+        let rms = (Self::sum(|i| values[i] * values[i]) / N as f32).sqrt();
+        let unit = reciprocal(rms);
+        let mut costs: [f32; N] = from_fn(|i| 1.0 + values[i].abs() * unit);
+        if let Some(importance) = importance {
+            let columns = &importance[index * N..][..N];
+            // Columns that calibration never excited still get a say.
+            let unit = reciprocal(peak(columns));
+            for (cost, column) in costs.iter_mut().zip(columns) {
+                *cost *= column * unit + 1e-6;
+            }
+        }
+        Self { values, costs }
+    }
+
+    #[inline(always)]
+    fn sum(term: impl Fn(usize) -> f32) -> f32 {
+        let mut lanes = [0.0; LANES];
+        for step in 0..N / LANES {
+            for (lane, total) in lanes.iter_mut().enumerate() {
+                *total += term(step * LANES + lane);
+            }
+        }
+        lanes.iter().sum()
+    }
+
+    /// The nearest code for each weight.
+    #[inline(always)]
+    pub fn round(&self, grid: Grid, codes: Codes) -> [f32; N] {
+        let step = reciprocal(grid.scale);
+        from_fn(|i| codes.nearest((self.values[i] - grid.offset) * step))
+    }
+
+    /// The cost of rounding to `grid`.
+    pub fn error(&self, grid: Grid, codes: Codes) -> f32 {
+        let rounded = self.round(grid, codes);
+        Self::sum(|i| {
+            let miss = grid.scale * rounded[i] + grid.offset - self.values[i];
+            self.costs[i] * miss * miss
+        })
+    }
+
+    /// The position and grid of the candidate with the least error; the first wins a tie.
+    pub fn best(&self, candidates: impl Iterator<Item = Grid>, codes: Codes) -> (usize, Grid) {
+        let (mut best, mut least) = ((0, Grid::default()), f32::INFINITY);
+        for (position, grid) in candidates.enumerate() {
+            let error = self.error(grid, codes);
+            if position == 0 || error < least {
+                (best, least) = ((position, grid), error);
+            }
+        }
+        best
+    }
+
+    /// The best grid with a level at zero. The peak goes to the negative end, which is longer.
+    pub fn fit_centred(&self, codes: Codes) -> Grid {
+        let peak = peak(&self.values);
+        let trials = OVERSHOOTS.iter().map(|overshoot| {
+            let rounded = self.round(Grid::centred(peak / (codes.low - overshoot)), codes);
+            let product = Self::sum(|i| self.costs[i] * rounded[i] * self.values[i]);
+            let energy = Self::sum(|i| self.costs[i] * rounded[i] * rounded[i]);
+            Grid::centred(product * reciprocal(energy))
+        });
+        self.best(trials, codes).1
+    }
+
+    /// The best grid over unsigned codes whose offset is at most `max_offset`.
+    pub fn fit_offset(&self, codes: Codes, max_offset: f32) -> Grid {
+        let least = self.values.iter().fold(max_offset, |least, &value| least.min(value));
+        let most = self.values.iter().fold(least, |most, &value| most.max(value));
+        let trials = OVERSHOOTS.iter().flat_map(|overshoot| {
+            let scale = (most - least) / (codes.high + overshoot);
+            // The overshoot falls on the top end, then on the bottom end.
+            [least, least + scale * overshoot].map(|offset| Grid { scale, offset })
+        });
+        let refine = |grid| self.regress(grid, codes, max_offset);
+        let (_, winner) = self.best(trials.map(refine), codes);
+        refine(winner)
+    }
+
+    /// The grid that best explains the weights by the codes that `grid` gives them.
+    fn regress(&self, grid: Grid, codes: Codes, max_offset: f32) -> Grid {
+        let rounded = self.round(grid, codes);
+        let unit = reciprocal(Self::sum(|i| self.costs[i]));
+        let mean_code = Self::sum(|i| self.costs[i] * rounded[i]) * unit;
+        let mean_value = Self::sum(|i| self.costs[i] * self.values[i]) * unit;
+        let slope_through = |code: f32, value: f32| {
+            let product = Self::sum(|i| self.costs[i] * (rounded[i] - code) * (self.values[i] - value));
+            let spread = Self::sum(|i| self.costs[i] * (rounded[i] - code) * (rounded[i] - code));
+            (product * reciprocal(spread)).max(0.0)
+        };
+        let scale = slope_through(mean_code, mean_value);
+        let offset = mean_value - scale * mean_code;
+        if offset <= max_offset {
+            Grid { scale, offset }
+        } else {
+            Grid { scale: slope_through(0.0, max_offset), offset: max_offset }
+        }
+    }
+}
