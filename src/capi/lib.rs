@@ -18,6 +18,7 @@ pub mod ggml;
 mod guard;
 pub mod log;
 pub mod names;
+pub mod quantize;
 pub mod split;
 pub mod types;
 pub mod vocab;

@@ -2,3 +2,4 @@
 
 pub mod placement;
 pub mod profile;
+pub mod quantize;

@@ -6,3 +6,4 @@
 extern crate hearth_capi;
 
 mod vocab;
+mod quantize;

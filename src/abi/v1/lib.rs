@@ -5,3 +5,4 @@
 
 mod names;
 mod vocab;
+mod quantize;

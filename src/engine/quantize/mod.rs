@@ -1,0 +1,181 @@
+//! Writing a model's weights in other types, for `llama_model_quantize` and the offline tools.
+
+mod encode;
+mod recipe;
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use hearth_base::gguf::{Gguf, Magic, Metadata, TensorSpec, Value, Writer};
+use hearth_base::quant::{DType, can_quantize};
+use hearth_base::sys::pool::usable_cpus;
+use hearth_base::sys::{AtomicFile, Mapping};
+use hearth_base::{During, Progress, Result, ensure, err, info, warn};
+
+use encode::Encoder;
+pub use encode::{Data, RowReader, Source};
+pub use recipe::Recipe;
+
+/// Gives the type that the caller wants for the tensor of this name, if any.
+pub type TypeByName<'a> = &'a dyn Fn(&str) -> Option<DType>;
+
+#[derive(Clone, Default)]
+pub struct Options<'a> {
+    /// With none, every tensor is copied as it is.
+    pub recipe: Option<Recipe>,
+    /// Zero uses every CPU.
+    pub threads: usize,
+    pub output_type: Option<DType>,
+    pub embedding_type: Option<DType>,
+    pub type_by_name: Option<TypeByName<'a>>,
+    /// Leaves `output.weight` as it is.
+    pub keep_output: bool,
+    /// Gives every matrix the recipe's base type.
+    pub pure: bool,
+    /// Accepts quantized input, although rounding twice costs quality.
+    pub allow_requantize: bool,
+    /// Works out the sizes and writes nothing.
+    pub dry_run: bool,
+    /// For each tensor, the mean squared input of each column.
+    pub importance: HashMap<&'a str, &'a [f32]>,
+    /// Metadata to add or replace.
+    pub overrides: Vec<(String, Value)>,
+}
+
+/// The size of the weights before and after.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Summary {
+    pub weights: usize,
+    pub bytes_in: usize,
+    pub bytes_out: usize,
+}
+
+impl std::fmt::Display for Summary {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let bits = 8.0 * self.bytes_out as f64 / self.weights.max(1) as f64;
+        write!(out, "{:.1} MiB, {bits:.2} bits per weight", self.bytes_out as f64 / f64::from(1 << 20))
+    }
+}
+
+/// Rewrites the GGUF or PowerInfer file `input` as `output`. The parts of a split model become one file.
+pub fn quantize(input: &Path, output: &Path, options: &Options, progress: Progress) -> Result<Summary> {
+    let parts = open_parts(input)?;
+    let same = output.canonicalize().is_ok_and(|output| input.canonicalize().is_ok_and(|input| input == output));
+    ensure!(!same || options.dry_run, "{} is the input; choose another output", output.display());
+    let sources = parts.iter().flat_map(|(bytes, gguf)| {
+        gguf.tensors
+            .iter()
+            .map(|tensor| Source { spec: tensor.spec.clone(), data: Data::Stored(&bytes[tensor.data.clone()]) })
+    });
+    let first = &parts[0].1;
+    let mut metadata = first.metadata.clone();
+    metadata.retain(|key| !["split.no", "split.count", "split.tensors.count"].contains(&key));
+    write(output, first.magic, metadata, sources.collect(), options, progress)
+}
+
+fn open_parts(first: &Path) -> Result<Vec<(Mapping, Gguf)>> {
+    let open = |path: &Path| -> Result<(Mapping, Gguf)> {
+        let bytes = Mapping::open(path)?;
+        let gguf = Gguf::parse(&bytes).during(|| path.display())?;
+        Ok((bytes, gguf))
+    };
+    let mut parts = vec![open(first)?];
+    let count = parts[0].1.metadata.int::<u16>("split.count")?.unwrap_or(1);
+    for part in 2..=count {
+        let stem = first.to_str().and_then(|path| path.strip_suffix(&format!("-00001-of-{count:05}.gguf")));
+        let stem = stem.ok_or_else(|| err!("{} is not the first of its model's {count} parts", first.display()))?;
+        parts.push(open(Path::new(&format!("{stem}-{part:05}-of-{count:05}.gguf")))?);
+    }
+    Ok(parts)
+}
+
+/// Writes a model file from `sources`. It appears whole or not at all.
+pub fn write(
+    output: &Path,
+    magic: Magic,
+    mut metadata: Metadata,
+    mut sources: Vec<Source>,
+    options: &Options,
+    progress: Progress,
+) -> Result<Summary> {
+    sources.sort_by_cached_key(|source| (recipe::layer_of(&source.spec.name), source.spec.name.clone()));
+    let specs: Vec<&TensorSpec> = sources.iter().map(|source| &source.spec).collect();
+    let dtypes = recipe::plan(magic, &metadata, &specs, options)?;
+    let targets: Vec<TensorSpec> =
+        specs.iter().zip(dtypes).map(|(&spec, dtype)| TensorSpec { dtype, ..spec.clone() }).collect();
+
+    let mut summary = Summary::default();
+    for (source, target) in specs.iter().zip(&targets) {
+        check(source, target.dtype, options).during(|| format!("tensor {}", source.name))?;
+        info!("{:<36} {:?}: {} -> {}", source.name, source.shape, source.dtype, target.dtype);
+        summary.weights += source.elements();
+        summary.bytes_in += source.bytes()?;
+        summary.bytes_out += target.bytes()?;
+    }
+    if let Some(recipe) = options.recipe {
+        metadata.set("general.file_type", recipe.file_type());
+        metadata.set("general.quantization_version", 2u32);
+        let portable = match magic {
+            Magic::Gguf => true,
+            Magic::PowerInfer => matches!(recipe.base(), DType::F16 | DType::Q4_0),
+        };
+        if !portable {
+            warn!("only Hearth can run this file: PowerInfer itself needs F16 or Q4_0");
+        }
+    }
+    for (key, value) in &options.overrides {
+        metadata.set(key, value.clone());
+    }
+    if options.dry_run {
+        return Ok(summary);
+    }
+
+    let cannot_write = || format!("cannot write {}", output.display());
+    let mut writer = Writer::new(AtomicFile::create(output)?, magic, &metadata, &targets).during(cannot_write)?;
+    let mut encoder =
+        Encoder::new(if options.threads == 0 { usable_cpus() } else { options.threads.min(usable_cpus()) });
+    let mut done = 0;
+    let mut advance = |weights| {
+        done += weights as u64;
+        progress("writing", done, summary.weights as u64);
+    };
+    for (source, target) in sources.iter().zip(&targets) {
+        let written = encoder.write(source, target.dtype, importance(&source.spec, options), &mut writer, &mut advance);
+        written.during(|| format!("tensor {}", target.name)).during(cannot_write)?;
+    }
+    writer.finish()?.commit()?;
+    Ok(summary)
+}
+
+/// Refuses what would fail later, before any time is spent.
+fn check(source: &TensorSpec, dtype: DType, options: &Options) -> Result<()> {
+    if dtype == source.dtype {
+        return Ok(());
+    }
+    ensure!(can_quantize(dtype), "Hearth cannot write the type {dtype}");
+    ensure!(source.dtype.is_weight(), "Hearth cannot read the type {}", source.dtype);
+    let quantized = source.dtype.block_len() > 1;
+    ensure!(
+        !quantized || options.allow_requantize,
+        "it is already {}, and rounding twice costs quality; start from F16 or pass --allow-requantize",
+        source.dtype
+    );
+    // A look-up table has no inputs of its own, so a mismatch there is harmless.
+    if let Some(values) = options.importance.get(source.name.as_str()).filter(|_| !source.name.contains("token_embd")) {
+        ensure!(
+            importance(source, options).is_some(),
+            "its importance matrix has {} values, which fits another shape",
+            values.len()
+        );
+        ensure!(
+            values.iter().all(|value| value.is_finite() && *value >= 0.0),
+            "its importance matrix holds a negative or non-finite value"
+        );
+    }
+    Ok(())
+}
+
+fn importance<'a>(spec: &TensorSpec, options: &Options<'a>) -> Option<&'a [f32]> {
+    let expected = spec.elements().checked_div(*spec.shape.get(1)?)?;
+    options.importance.get(spec.name.as_str()).copied().filter(|values| values.len() == expected)
+}
