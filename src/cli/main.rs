@@ -1,3 +1,63 @@
-//! The hearth command.
+//! The hearth command. Each subcommand is one file with its `Args` and a `run`.
 
-fn main() {}
+mod convert;
+mod inspect;
+mod quantize;
+mod terminal;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+use hearth_base::Result;
+
+/// Runs language models fast, and prepares their files.
+#[derive(Parser)]
+#[command(name = "hearth", version)]
+struct Cli {
+    /// Show the library's log, not only its warnings
+    #[arg(short, long, global = true)]
+    verbose: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Convert(convert::Args),
+    Quantize(quantize::Args),
+    Inspect(inspect::Args),
+    /// Print a shell's completion script
+    Completions {
+        shell: clap_complete::Shell,
+    },
+}
+
+fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Convert(args) => convert::run(args),
+        Command::Quantize(args) => quantize::run(args),
+        Command::Inspect(args) => inspect::run(args),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "hearth", &mut script);
+            terminal::print(String::from_utf8_lossy(&script))
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    terminal::start(cli.verbose);
+    match run(cli.command) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            terminal::note(format_args!("hearth: {}", terminal::one_line(&error.to_string())));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+#[test]
+fn the_arguments_are_consistent() {
+    Cli::command().debug_assert();
+}

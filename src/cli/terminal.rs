@@ -1,0 +1,83 @@
+//! The user's terminal: results on stdout; notes, the log and progress on stderr; and Ctrl-C.
+//!
+//! Use these instead of `println!`, which panics on a closed pipe.
+
+use std::fmt::Display;
+use std::io::{self, ErrorKind, Write};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use hearth_base::log::{self, Level};
+use hearth_base::sys::AtomicFile;
+use hearth_base::{During, Result};
+use indicatif::{ProgressBar, ProgressStyle};
+
+/// The status of a program that a shell saw interrupted.
+const INTERRUPTED: i32 = 130;
+
+/// The bar on show, which notes must step around.
+static BAR: Mutex<Option<ProgressBar>> = Mutex::new(None);
+
+fn bar() -> MutexGuard<'static, Option<ProgressBar>> {
+    BAR.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Routes the library's log to stderr.
+pub fn start(verbose: bool) {
+    log::set_sink(Some(Arc::new(move |level, line| match level {
+        Level::Warn => note(format_args!("hearth: warning: {}", line.trim_end())),
+        Level::Error => note(format_args!("hearth: {}", line.trim_end())),
+        Level::Info | Level::Debug if verbose => note(line.trim_end()),
+        Level::Info | Level::Debug => {}
+    })));
+}
+
+/// From now on Ctrl-C says so and removes unfinished output before the process ends.
+pub fn clean_up_on_interrupt() {
+    // This fails only if a handler is already there.
+    let _ = ctrlc::set_handler(|| {
+        if let Some(bar) = bar().take() {
+            bar.finish_and_clear();
+        }
+        note("hearth: interrupted; unfinished output was discarded");
+        AtomicFile::discard_all_and_exit(INTERRUPTED)
+    });
+}
+
+/// Writes to stdout at once. When the reader has gone, as `head` does, the program ends quietly.
+pub fn print(text: impl Display) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    match write!(stdout, "{text}").and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => AtomicFile::discard_all_and_exit(0),
+        written => written.during(|| "cannot write to standard output"),
+    }
+}
+
+/// Writes a line to stderr.
+pub fn note(text: impl Display) {
+    let write = || drop(writeln!(io::stderr(), "{text}"));
+    match bar().as_ref() {
+        Some(bar) => bar.suspend(write),
+        None => write(),
+    }
+}
+
+/// `text` with its control characters spelt out, so that a file's contents cannot steer the terminal.
+pub fn one_line(text: &str) -> String {
+    text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() }).collect()
+}
+
+/// A [`hearth_base::Progress`]: one bar with a time estimate per stage, shown if stderr is a terminal.
+pub fn progress(stage: &str, done: u64, total: u64) {
+    let mut shown = bar();
+    if let Some(bar) = shown.take_if(|bar| bar.prefix() != stage || done >= total) {
+        bar.finish_and_clear();
+    }
+    if done < total {
+        let bar = shown.get_or_insert_with(|| {
+            let style = ProgressStyle::with_template("{prefix} [{wide_bar}] {percent:>3}%, {eta} left");
+            let style = style.unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("=> ");
+            ProgressBar::new(total).with_style(style).with_prefix(stage.to_owned()).with_position(done)
+        });
+        bar.set_position(done);
+    }
+}

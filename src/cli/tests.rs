@@ -1,0 +1,91 @@
+//! The command as a user meets it: its output, its errors and its exit status.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+
+use tempfile::TempDir;
+
+const HEARTH: &str = env!("CARGO_BIN_EXE_hearth");
+
+fn fixture(name: &str) -> String {
+    let path: PathBuf = [env!("CARGO_MANIFEST_DIR"), "../../tests/fixtures", name].iter().collect();
+    path.to_str().unwrap().to_owned()
+}
+
+/// The command, with no way to reach a hub or the user's caches.
+fn hearth(folder: &Path, arguments: &[&str]) -> Command {
+    let mut command = Command::new(HEARTH);
+    command.args(arguments).current_dir(folder).stdin(Stdio::null());
+    command.env("HF_HUB_OFFLINE", "1").env("HF_HOME", folder).env("XDG_CACHE_HOME", folder).env_remove("HF_HUB_CACHE");
+    command
+}
+
+fn succeeds(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn assert_fails_with(output: &Output, cause: &str) {
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert_eq!(output.status.code(), Some(1), "{message}");
+    assert!(message.starts_with("hearth: ") && message.contains(cause) && message.lines().count() == 1, "{message}");
+    assert!(output.stdout.is_empty());
+}
+
+#[test]
+fn convert_then_quantize_then_inspect() {
+    let folder = TempDir::new().unwrap();
+    let run = |arguments: &[&str]| succeeds(&mut hearth(folder.path(), arguments));
+    run(&["convert", &fixture("checkpoints/llama"), "-o", "big.gguf", "--type", "bf16"]);
+    run(&["quantize", "big.gguf", "-o", "small.gguf", "--type", "Q8_0"]);
+    let report: serde_json::Value = serde_json::from_str(&run(&["inspect", "small.gguf", "--json"])).unwrap();
+    assert_eq!(report["metadata"]["llama.block_count"], 2);
+    assert_eq!(report["metadata"]["llama.attention.layer_norm_rms_epsilon"], 1e-6);
+    assert_eq!(report["metadata"]["tokenizer.ggml.tokens"][2], "</s>");
+    let embeddings = report["tensors"].as_array().unwrap().iter().find(|tensor| tensor["name"] == "token_embd.weight");
+    assert_eq!(embeddings.unwrap()["type"], "Q8_0");
+    let text = run(&["inspect", "small.gguf", "--tensors"]);
+    assert!(text.contains("architecture  llama") && text.contains("blk.1.ffn_down.weight"), "{text}");
+}
+
+#[test]
+fn an_error_is_one_line() {
+    let folder = TempDir::new().unwrap();
+    let (model, text) = (fixture("llama.powerinfer.gguf"), fixture("tokens.txt"));
+    let cases: [(&[&str], &str); 7] = [
+        (&["inspect", "models/absent.gguf"], "no such file"),
+        (&["inspect", "two\nlines"], "no such file"),
+        (&["inspect", &text], "tokens.txt"),
+        (&["inspect", "."], "is a folder"),
+        (&["convert", ".", "-o", "out.gguf"], "no config.json"),
+        (&["convert", "owner/model", "-o", "out.gguf"], "HF_HUB_OFFLINE"),
+        (&["quantize", &model, "-o", "absent/out.gguf", "--type", "q4_0"], "cannot write absent/out.gguf"),
+    ];
+    for (arguments, cause) in cases {
+        assert_fails_with(&hearth(folder.path(), arguments).output().unwrap(), cause);
+    }
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn a_closed_pipe_is_quiet() {
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let folder = TempDir::new().unwrap();
+    let output =
+        hearth(folder.path(), &["inspect", &fixture("llama.powerinfer.gguf")]).stdout(writer).output().unwrap();
+    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+}
+
+/// A limit on file size fails a write just as a full disk does.
+#[cfg(unix)]
+#[test]
+fn a_failed_write_leaves_no_output() {
+    let folder = TempDir::new().unwrap();
+    let script = r#"trap '' XFSZ; ulimit -f 64; exec "$0" quantize "$1" -o out.gguf --type q4_0"#;
+    let mut command = Command::new("sh");
+    command.args(["-c", script, HEARTH, &fixture("llama.powerinfer.gguf")]).current_dir(folder.path());
+    assert_fails_with(&command.output().unwrap(), "cannot write out.gguf");
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+}

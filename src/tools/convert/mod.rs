@@ -1,0 +1,115 @@
+//! Converting a Transformers checkpoint to GGUF, or with predictors to PowerInfer's GGUF.
+
+mod checkpoint;
+mod config;
+mod families;
+mod hparams;
+mod predictors;
+mod tensors;
+mod tokenizer;
+
+use std::path::{Path, PathBuf};
+
+use hearth::quantize::{self, Recipe, Source, Summary};
+use hearth_base::gguf::{Magic, Metadata};
+use hearth_base::{During, Progress, Result, ensure, warn};
+
+use config::{Config, read_json};
+use families::Family;
+pub use hparams::ACTIVATIONS;
+use hparams::Sizes;
+use tensors::Form;
+
+/// The stems and extensions of weight files, the preferred format first.
+pub(crate) const WEIGHT_FORMATS: [(&str, &str); 2] = [("model", "safetensors"), ("pytorch_model", "bin")];
+
+/// The other files that a conversion may read.
+pub(crate) const SIDE_FILES: [&str; 12] = [
+    "config.json",
+    "modules.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "spiece.model",
+    "vocab.json",
+    "merges.txt",
+    "vocab.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+];
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub recipe: Recipe,
+    /// `general.name`; the folder's name unless given.
+    pub name: Option<String>,
+    /// A folder of PowerInfer's predictors.
+    pub predictors: Option<PathBuf>,
+    /// One of [`ACTIVATIONS`], for a model whose configuration misstates it.
+    pub activation: Option<String>,
+    /// llama.cpp's name for a BPE pre-tokenizer that is not recognised.
+    pub pre_tokenizer: Option<String>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { recipe: Recipe::F16, name: None, predictors: None, activation: None, pre_tokenizer: None }
+    }
+}
+
+/// Converts the checkpoint in `folder`. The output appears whole or not at all.
+pub fn convert(folder: &Path, output: &Path, options: &Options, progress: Progress) -> Result<Summary> {
+    let mut metadata = Metadata::default();
+    let sources = read(folder, options, &mut metadata).during(|| folder.display())?;
+    let magic = if options.predictors.is_some() { Magic::PowerInfer } else { Magic::Gguf };
+    let quantizing = quantize::Options { recipe: Some(options.recipe), ..Default::default() };
+    quantize::write(output, magic, metadata, sources, &quantizing, progress)
+}
+
+fn read(folder: &Path, options: &Options, metadata: &mut Metadata) -> Result<Vec<Source<'static>>> {
+    let json = read_json(&folder.join("config.json"))?;
+    ensure!(!json.is_null(), "there is no config.json");
+    let config = Config(&json);
+    let family = Family::of(config)?;
+    let sizes = Sizes::read(config, family)?;
+    let sparse = options.predictors.is_some();
+    ensure!(!sparse || family.predictors, "PowerInfer's format has no {} architecture", family.arch);
+
+    let folder_name = folder.canonicalize()?.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    metadata.set("general.architecture", family.arch);
+    metadata.set("general.type", "model");
+    metadata.set("general.name", options.name.as_deref().unwrap_or(&folder_name));
+    describe_activation(config, family, options, metadata)?;
+
+    let form = Form { tied: config.flag("tie_word_embeddings")?.unwrap_or(family.tied), sparse };
+    let mut sources = tensors::lay_out(checkpoint::open(folder)?, family, &sizes, form)?;
+    let positions =
+        sources.iter().find(|source| source.spec.name == "position_embd.weight").map(|table| table.spec.shape[1]);
+    if let Some(factors) = hparams::describe(folder, config, family, &sizes, positions, metadata)? {
+        sources.push(tensors::vector_source("rope_freqs.weight".into(), factors));
+    }
+    if let Some(predictors) = &options.predictors {
+        sources.extend(predictors::read(predictors, &sizes, metadata)?);
+    }
+    tokenizer::describe(folder, &json, sizes.vocab as usize, options.pre_tokenizer.as_deref(), metadata)?;
+    Ok(sources)
+}
+
+fn describe_activation(config: Config, family: &Family, options: &Options, metadata: &mut Metadata) -> Result<()> {
+    let activation = hparams::activation(config, family, options)?;
+    metadata.set("hearth.ffn_activation", activation);
+    if activation == "fatrelu" {
+        // ProSparse's published cut-off, for configurations that leave it out.
+        metadata.set("hearth.ffn_activation_threshold", config.number(&["hidden_act_param"])?.unwrap_or(0.01));
+    }
+    if options.predictors.is_some() {
+        ensure!(
+            activation.contains("relu"),
+            "predictors need a ReLU-family model, and this one uses {activation}; if config.json is wrong, pass --activation"
+        );
+    } else if activation != family.activation && (family.arch, activation) != ("t5", "gelu") {
+        warn!("only Hearth will run this file with {activation}; llama.cpp would silently use {}", family.activation);
+    }
+    Ok(())
+}
