@@ -97,14 +97,11 @@ impl KvLayer {
     /// A layer of zeros, which takes memory only as cells are written.
     pub fn new(shape: KvShape) -> Result<Self> {
         let (keys, values) = shape.planes()?;
-        let data = Buffer::zeroed(shape.bytes()?)?;
-        // Memory fills from the front, so at most one huge page a layer is partly used.
-        data.prefer_huge_pages();
         Ok(Self {
             shape,
             keys,
             values,
-            data,
+            data: Buffer::zeroed(shape.bytes()?)?,
             hazards: try_filled(shape.cells.div_ceil(BLOCK), 0)?,
             blocks_written: 0,
             row: try_filled(shape.kv_heads.saturating_mul(keys.row_bytes() + values.row_bytes()), 0)?,
