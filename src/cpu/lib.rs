@@ -3,17 +3,27 @@
 mod activation;
 mod attention;
 mod elementwise;
+mod ffn;
 mod isa;
 mod kv;
+mod matmul;
 mod norm;
+#[cfg(test)]
+mod product_tests;
 mod rope;
 #[allow(unsafe_code)]
 mod simd;
+mod workspace;
 
 pub use activation::Activation;
 pub use attention::{Attend, AttentionWorkspace, PositionBias, attend};
 pub use elementwise::{add, add_scaled, dot, mul, scale, sigmoid, softcap, softmax};
+pub use ffn::{DenseFfn, FfnWork, Predictor, Selection, SparseFfn, dense_ffn, predict, sparse_ffn};
 pub use isa::Isa;
 pub use kv::{KvLayer, KvShape};
+pub use matmul::{Product, matmul};
 pub use norm::{NormKind, norm};
 pub use rope::{RopePairs, rope};
+#[doc(hidden)]
+pub use simd::weights::KNOBS;
+pub use workspace::Workspace;

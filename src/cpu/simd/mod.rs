@@ -1,3 +1,4 @@
 //! Everything that is written for a particular instruction set.
 
 pub(crate) mod float;
+pub(crate) mod weights;

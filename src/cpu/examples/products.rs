@@ -1,0 +1,140 @@
+//! Times the weight products on random weights that do not fit the caches.
+//!
+//! `cargo run --release -p hearth-cpu --example products -- [THREADS] CASE...`, where a case is
+//! `TYPE:ROWSxCOLS:TOKENS` for a matrix, `dense:TYPE:TOKENS` or `sparse:TYPE:TOKENS` for the FFN of a 7B model, or
+//! `read` for a plain pass over memory. The cases take turns, so that noise hits them alike.
+
+#[path = "../product_tests/random.rs"]
+mod random;
+
+use fastrand::Rng;
+use hearth_base::quant::{DType, Matrix};
+use hearth_base::sys::pool::{Pool, Team};
+use hearth_cpu::{Activation, DenseFfn, Product, Selection, SparseFfn, Workspace, dense_ffn, matmul, sparse_ffn};
+use std::collections::HashMap;
+use std::hint::black_box;
+use std::time::{Duration, Instant};
+
+const BYTES: usize = 300 << 20;
+const TURNS: usize = 15;
+const TURN: Duration = Duration::from_millis(8);
+const WIDTH: usize = 4096;
+const NEURONS: usize = 11008;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Read,
+    Matrix,
+    Dense,
+    Sparse,
+}
+
+struct Case {
+    kind: Kind,
+    dtype: DType,
+    rows: usize,
+    cols: usize,
+    x: Vec<f32>,
+    out: Vec<f32>,
+    selection: Selection,
+    /// Of each turn: seconds a call, and bytes a second.
+    timings: Vec<(f64, f64)>,
+}
+
+impl Case {
+    fn parse(text: &str, rng: &mut Rng) -> Option<Self> {
+        let (kind, dtype, rows, cols, tokens) = match text.split([':', 'x']).collect::<Vec<_>>()[..] {
+            ["read"] => (Kind::Read, "q4_0", NEURONS, WIDTH, "1"),
+            ["dense", dtype, tokens] => (Kind::Dense, dtype, NEURONS, WIDTH, tokens),
+            ["sparse", dtype, tokens] => (Kind::Sparse, dtype, NEURONS, WIDTH, tokens),
+            [dtype, rows, cols, tokens] => (Kind::Matrix, dtype, rows.parse().ok()?, cols.parse().ok()?, tokens),
+            _ => return None,
+        };
+        let (dtype, tokens): (_, usize) = (DType::from_name(dtype)?, tokens.parse().ok()?);
+        let mut selection = Selection::default();
+        selection.reset(tokens, rows);
+        for neuron in 0..rows {
+            // A power law: a quarter of the neurons on average, and the top fifth makes 55% of the choices.
+            let chance = 0.105 * rng.f32().powf(-0.8);
+            (0..tokens).filter(|_| rng.f32() < chance * 0.87).for_each(|token| selection.insert(token, neuron));
+        }
+        let (x, out) = ((0..tokens * cols).map(|_| rng.f32() - 0.5).collect(), vec![0.0; tokens * rows]);
+        Some(Self { kind, dtype, rows, cols, x, out, selection, timings: Vec::new() })
+    }
+
+    /// Makes one call on the next unused part of `weights`, and returns the bytes that it read.
+    fn call(&mut self, team: &Team<'_>, workspace: &mut Workspace, weights: &[u8], cursor: &mut usize) -> u64 {
+        let Self { dtype, rows, cols, .. } = *self;
+        let mut next = |rows, cols| {
+            let len = rows * dtype.row_bytes(cols);
+            *cursor = if *cursor + len > weights.len() { len } else { *cursor + len };
+            Matrix { dtype, rows, cols, data: &weights[*cursor - len..*cursor] }
+        };
+        let (up, x, out) = (next(rows, cols), &self.x, &mut self.out[..]);
+        match self.kind {
+            Kind::Read => team.each(64, |task, (), _| {
+                let part = &up.data[task * up.data.len() / 64..][..up.data.len() / 64];
+                black_box(part.iter().step_by(64).fold(0, |bits, byte| bits ^ byte));
+            }),
+            Kind::Matrix => matmul(team, workspace, x, &mut [Product { weights: up, out }]),
+            Kind::Dense => {
+                let (gate, down, activation) = (Some(next(rows, cols)), next(cols, rows), Activation::Silu);
+                let ffn = DenseFfn { gate, up, down, up_bias: None, activation, relu_up: false };
+                return dense_ffn(team, workspace, &ffn, x, out).bytes;
+            }
+            Kind::Sparse => {
+                let (gate, down_t, activation) = (Some(next(rows, cols)), next(rows, cols), Activation::Relu);
+                let ffn = SparseFfn { gate, up, down_t, up_bias: None, activation, relu_up: false };
+                return sparse_ffn(team, workspace, &ffn, x, &self.selection, out).bytes;
+            }
+        }
+        up.data.len() as u64
+    }
+
+    fn report(&mut self, name: &str) {
+        self.timings.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let matrices = if matches!(self.kind, Kind::Dense | Kind::Sparse) { 3 } else { 1 };
+        print!("{name:30}");
+        for (label, (seconds, bandwidth)) in [("median", self.timings[TURNS / 2]), ("best", self.timings[0])] {
+            let rate = (matrices * self.rows * self.x.len()) as f64 / seconds;
+            print!(" | {label} {:9.1} us {:5.1} GB/s {:4.0} G/s", seconds * 1e6, bandwidth / 1e9, rate / 1e9);
+        }
+        println!();
+    }
+}
+
+fn main() {
+    let mut names: Vec<String> = std::env::args().skip(1).collect();
+    let threads = names.first().and_then(|first| first.parse().ok()).inspect(|_| drop(names.remove(0))).unwrap_or(2);
+    let mut rng = Rng::with_seed(1);
+    let mut cases: Vec<_> =
+        names.iter().map(|name| Case::parse(name.split('@').next().unwrap(), &mut rng).expect("a case")).collect();
+    let mut weights = HashMap::new();
+    for &Case { dtype, .. } in &cases {
+        weights.entry(dtype).or_insert_with(|| {
+            let blocks = random::random_blocks(&mut rng, dtype, 1_000_003 / dtype.block_bytes());
+            (blocks.repeat(BYTES / blocks.len()), 0)
+        });
+    }
+    let mut workspace = Workspace::default();
+    Pool::default().enter(threads, |team| {
+        for _ in 0..TURNS {
+            for (case, name) in cases.iter_mut().zip(&names) {
+                hearth_cpu::KNOBS.iter().for_each(|k| k.store(usize::MAX, std::sync::atomic::Ordering::Relaxed)); // KNOB
+                for (k, v) in name.split('@').skip(1).filter_map(|s| s.split_once('=')) {
+                    hearth_cpu::KNOBS[k.parse::<usize>().unwrap()]
+                        .store(v.parse().unwrap(), std::sync::atomic::Ordering::Relaxed);
+                } // KNOB
+                let (weights, cursor) = weights.get_mut(&case.dtype).expect("made above");
+                let (start, mut calls, mut bytes) = (Instant::now(), 0, 0);
+                while start.elapsed() < TURN {
+                    bytes += case.call(team, &mut workspace, weights, cursor);
+                    calls += 1;
+                }
+                let seconds = start.elapsed().as_secs_f64();
+                case.timings.push((seconds / f64::from(calls), bytes as f64 / seconds));
+            }
+        }
+    });
+    cases.iter_mut().zip(&names).for_each(|(case, name)| case.report(name));
+}

@@ -1,0 +1,118 @@
+//! Which neurons each token computes, and the predictor that chooses them.
+
+use super::{FfnWork, bytes_of, set_bits};
+use crate::matmul::task_shape;
+use crate::simd::weights::Rows;
+use crate::workspace::{Workspace, grown};
+use crate::{Activation, Product};
+use hearth_base::quant::Matrix;
+use hearth_base::sys::parts::Tiles;
+use hearth_base::sys::pool::Team;
+
+/// A set of neurons for each token. Neuron `n` is bit `n % 64` of word `n / 64`; bits beyond the last are ignored.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Selection {
+    words: Vec<u64>,
+    tokens: usize,
+    neurons: usize,
+}
+
+impl Selection {
+    /// Changes the shape and selects nothing.
+    pub fn reset(&mut self, tokens: usize, neurons: usize) {
+        (self.tokens, self.neurons) = (tokens, neurons);
+        self.words.clear();
+        self.words.resize(tokens * neurons.div_ceil(64), 0);
+    }
+
+    /// Changes the shape and selects everything, which leaves only the gate's exact sparsity.
+    pub fn select_all(&mut self, tokens: usize, neurons: usize) {
+        self.reset(tokens, neurons);
+        for token in 0..tokens {
+            for (index, word) in self.words_mut(token).iter_mut().enumerate() {
+                *word = low_bits(neurons - 64 * index);
+            }
+        }
+    }
+
+    pub fn tokens(&self) -> usize {
+        self.tokens
+    }
+
+    pub fn neurons(&self) -> usize {
+        self.neurons
+    }
+
+    pub fn words(&self, token: usize) -> &[u64] {
+        let len = self.neurons.div_ceil(64);
+        &self.words[token * len..][..len]
+    }
+
+    pub fn words_mut(&mut self, token: usize) -> &mut [u64] {
+        let len = self.neurons.div_ceil(64);
+        &mut self.words[token * len..][..len]
+    }
+
+    pub fn insert(&mut self, token: usize, neuron: usize) {
+        self.words_mut(token)[neuron / 64] |= 1 << (neuron % 64);
+    }
+
+    pub fn contains(&self, token: usize, neuron: usize) -> bool {
+        self.words(token)[neuron / 64] >> (neuron % 64) & 1 == 1
+    }
+
+    /// A token's neurons, in order.
+    pub fn iter(&self, token: usize) -> impl Iterator<Item = usize> {
+        set_bits(self.words(token)).take_while(|&neuron| neuron < self.neurons)
+    }
+
+    /// The selected neurons of all tokens together.
+    pub fn count(&self) -> usize {
+        (0..self.tokens).map(|token| self.iter(token).count()).sum()
+    }
+}
+
+/// A word with its lowest `count` bits set, or all of them.
+pub(super) fn low_bits(count: usize) -> u64 {
+    if count < 64 { (1 << count) - 1 } else { u64::MAX }
+}
+
+/// Selects the neurons whose score, `fc2 * relu(fc1 * residual)`, is at least `threshold`.
+#[derive(Clone, Copy)]
+pub struct Predictor<'a> {
+    pub fc1: Matrix<'a>,
+    pub fc2: Matrix<'a>,
+    pub threshold: f32,
+}
+
+/// Replaces `selection` with the predictor's choice for each row of `residual`.
+pub fn predict(
+    team: &Team<'_>,
+    workspace: &mut Workspace,
+    predictor: &Predictor<'_>,
+    residual: &[f32],
+    selection: &mut Selection,
+) -> FfnWork {
+    let Predictor { fc1, fc2, threshold } = *predictor;
+    let Workspace { multiplier, hidden, .. } = workspace;
+    let (kernels, tokens) = (multiplier.kernels, residual.len() / fc1.cols);
+    let hidden = grown(hidden, tokens * fc1.rows);
+    multiplier.matmul(team, residual, &mut [Product { weights: fc1, out: hidden }]);
+    Activation::Relu.apply(hidden);
+
+    selection.reset(tokens, fc2.rows);
+    let (input, workers) = multiplier.prepare(team, hidden, fc1.rows, [fc2].into_iter());
+    let (task_tokens, task_rows) = task_shape(team, kernels, tokens, fc2.rows, fc2.row_bytes());
+    let tiles = Tiles::new(&mut selection.words, fc2.rows.div_ceil(64), task_tokens, task_rows.div_ceil(64));
+    team.each_with(tiles, workers, |_, mut tile, worker| {
+        let neurons = 64 * tile.cols().start..fc2.rows.min(64 * tile.cols().end);
+        let scores = &mut worker.sums[0];
+        kernels.multiply(Rows::all(fc2.slice_rows(neurons)), input.slice(tile.rows()), &mut worker.scratch, scores);
+        for (position, token) in tile.rows().enumerate() {
+            for (word, scores) in tile.row(token).iter_mut().zip(scores.token(position).chunks(64)) {
+                *word = scores.iter().rev().fold(0, |word, &score| word << 1 | u64::from(score >= threshold));
+            }
+        }
+    });
+    FfnWork { neurons: 0, bytes: bytes_of(&fc1) + bytes_of(&fc2) }
+}

@@ -1,0 +1,97 @@
+//! Eight lanes with AVX2, FMA and F16C.
+
+use super::vector::{Kernel, Lanes, MAX_LANES, Simd, loads, operations};
+use std::arch::x86_64::*;
+
+#[derive(Clone, Copy)]
+pub struct Avx2(());
+
+impl Avx2 {
+    operations! {
+        // Transposes the 4 x 4 words in each 128-bit half.
+        fn transpose(rows: [__m256i; 4]) -> [__m256i; 4] = {
+            let [a, b, c, d] = rows;
+            let (low_ab, low_cd) = (_mm256_unpacklo_epi32(a, b), _mm256_unpacklo_epi32(c, d));
+            let (high_ab, high_cd) = (_mm256_unpackhi_epi32(a, b), _mm256_unpackhi_epi32(c, d));
+            [
+                _mm256_unpacklo_epi64(low_ab, low_cd),
+                _mm256_unpackhi_epi64(low_ab, low_cd),
+                _mm256_unpacklo_epi64(high_ab, high_cd),
+                _mm256_unpackhi_epi64(high_ab, high_cd),
+            ]
+        };
+    }
+}
+
+impl Simd for Avx2 {
+    const LANES: usize = 8;
+    const NARROW_DOT: bool = true;
+    type Int = __m256i;
+    type Float = __m256;
+
+    #[target_feature(enable = "avx2,fma,f16c")]
+    unsafe fn run<K: Kernel>(args: &K::Args) {
+        // SAFETY: the caller's promise.
+        unsafe { K::run(Self(()), args) }
+    }
+
+    operations! {
+        fn int(value: u32) -> __m256i = _mm256_set1_epi32(value as i32);
+        fn and(a: __m256i, b: __m256i) -> __m256i = _mm256_and_si256(a, b);
+        fn or(a: __m256i, b: __m256i) -> __m256i = _mm256_or_si256(a, b);
+        fn shift_left(a: __m256i, bits: usize) -> __m256i = _mm256_sll_epi32(a, _mm_cvtsi32_si128(bits as i32));
+        fn shift_right(a: __m256i, bits: usize) -> __m256i = _mm256_srl_epi32(a, _mm_cvtsi32_si128(bits as i32));
+        fn add_int(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(a, b);
+        fn mul_int(a: __m256i, b: __m256i) -> __m256i = _mm256_mullo_epi32(a, b);
+        fn look_up(table: &[i8; 16], bytes: __m256i) -> __m256i =
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), bytes);
+
+        fn dot(partial: __m256i, codes: __m256i, inputs: __m256i) -> __m256i =
+            _mm256_add_epi16(partial, _mm256_maddubs_epi16(codes, inputs));
+        fn widen(partial: __m256i) -> __m256i = _mm256_madd_epi16(partial, _mm256_set1_epi16(1));
+        // Moving the sign to the input keeps each pair of products within 2 * 128 * 127, so nothing saturates.
+        fn dot_signed(sum: __m256i, codes: __m256i, inputs: __m256i) -> __m256i = {
+            let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(inputs, codes));
+            _mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+        };
+
+        fn float(value: f32) -> __m256 = _mm256_set1_ps(value);
+        fn convert(a: __m256i) -> __m256 = _mm256_cvtepi32_ps(a);
+        fn reinterpret(a: __m256i) -> __m256 = _mm256_castsi256_ps(a);
+        fn mul(a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
+        fn sum(a: __m256) -> f32 = {
+            let four = _mm_add_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        };
+    }
+
+    loads! {
+        fn load_f16(from: *const u16) -> __m256 = _mm256_cvtph_ps(_mm_loadu_si128(from.cast()));
+        fn load_bf16(from: *const u16) -> __m256 =
+            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))));
+        fn load_i8(from: *const i8) -> __m256 = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast())));
+        fn gather_words(rows: &Lanes, offset: usize) -> [__m256i; 4] = {
+            let mut pairs = [_mm256_setzero_si256(); 4];
+            for (lane, pair) in pairs.iter_mut().enumerate() {
+                *pair = _mm256_loadu2_m128i(rows[lane + 4].add(offset).cast(), rows[lane].add(offset).cast());
+            }
+            Self(()).transpose(pairs)
+        };
+        fn gather_f16(rows: &Lanes, offset: usize) -> __m256 = {
+            let mut halves = [0u16; 8];
+            for (half, row) in halves.iter_mut().zip(rows) {
+                *half = row.add(offset).cast::<u16>().read_unaligned();
+            }
+            _mm256_cvtph_ps(_mm_loadu_si128(halves.as_ptr().cast()))
+        };
+    }
+
+    #[inline(always)]
+    fn scatter_words(self, words: [__m256i; 4], rows: &mut [[i8; 16]; MAX_LANES]) {
+        for (lane, pair) in self.transpose(words).into_iter().enumerate() {
+            [rows[lane], rows[lane + 4]] = bytemuck::cast(pair);
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! Every product with a weight matrix, on one thread. `docs/kernels.md` explains the design.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+mod float;
+mod formats;
+mod input;
+mod integer;
+mod multiply;
+mod rows;
+mod scalar;
+mod transposed;
+mod vector;
+
+pub use input::{GROUP, Input, InputGroup};
+pub use multiply::Sums;
+pub use rows::Rows;
+pub use transposed::{SPAN, SpanSums, Terms};
+
+use crate::Isa;
+use bytemuck::Pod;
+use float::*;
+use formats::{Codes, Format};
+use hearth_base::quant::DType;
+use input::{Quantize, QuantizeArgs};
+use integer::*;
+use vector::Simd;
+
+/// A [`vector::Kernel`] compiled for one instruction set.
+type Entry<Args> = unsafe fn(&Args);
+
+/// The kernels of one instruction set. Only a set that the CPU has is ever handed out.
+pub struct Kernels {
+    lanes: usize,
+    quantize: Entry<QuantizeArgs>,
+    integer: [IntegerKernels; 13],
+    /// For F32, F16 and BF16.
+    float: [FloatKernels; 3],
+    add_rows: Entry<RowsArgs>,
+    expand: Entry<RowsArgs>,
+    interleave: Entry<InterleaveArgs>,
+    /// With the tokens that each takes, most first.
+    float_tiles: [(usize, Entry<FloatTileArgs>); 4],
+    combine: Entry<CombineArgs>,
+}
+
+struct IntegerKernels {
+    dtype: DType,
+    scales: usize,
+    dot: Entry<DotArgs>,
+    unpack: Entry<UnpackArgs>,
+    /// With the tokens that each takes, most first.
+    tiles: [(usize, Entry<TileArgs>); 3],
+}
+
+struct FloatKernels {
+    /// For one token and for [`DOT_TOKENS`], with the rows that each takes.
+    dots: [(usize, Entry<FloatDotArgs>); 2],
+    add_rows: Entry<FloatAddRowsArgs>,
+    widen: Entry<WidenArgs>,
+}
+
+impl IntegerKernels {
+    const fn new<S: Simd, F: Format>() -> Self {
+        Self {
+            dtype: F::DTYPE,
+            scales: F::Codes::SCALES,
+            dot: S::run::<Dot<F>>,
+            unpack: S::run::<Unpack<F>>,
+            tiles: [
+                (4, S::run::<Tile<F::Codes, 4>>),
+                (2, S::run::<Tile<F::Codes, 2>>),
+                (1, S::run::<Tile<F::Codes, 1>>),
+            ],
+        }
+    }
+}
+
+impl FloatKernels {
+    const fn new<S: Simd, E: Element>() -> Self {
+        Self {
+            dots: [(8, S::run::<FloatDot<E, 8, 1>>), (3, S::run::<FloatDot<E, 3, DOT_TOKENS>>)],
+            add_rows: S::run::<FloatAddRows<E>>,
+            widen: S::run::<Widen<E>>,
+        }
+    }
+}
+
+impl Kernels {
+    const fn new<S: Simd>() -> Self {
+        Self {
+            lanes: S::LANES,
+            quantize: S::run::<Quantize>,
+            integer: [
+                IntegerKernels::new::<S, formats::Q4_0>(),
+                IntegerKernels::new::<S, formats::Q4_K>(),
+                IntegerKernels::new::<S, formats::Q6_K>(),
+                IntegerKernels::new::<S, formats::Q8_0>(),
+                IntegerKernels::new::<S, formats::Q5_K>(),
+                IntegerKernels::new::<S, formats::Q4_1>(),
+                IntegerKernels::new::<S, formats::Q5_0>(),
+                IntegerKernels::new::<S, formats::Q5_1>(),
+                IntegerKernels::new::<S, formats::Q2_K>(),
+                IntegerKernels::new::<S, formats::Q3_K>(),
+                IntegerKernels::new::<S, formats::MXFP4>(),
+                IntegerKernels::new::<S, formats::IQ4_NL>(),
+                IntegerKernels::new::<S, formats::IQ4_XS>(),
+            ],
+            float: [FloatKernels::new::<S, F32>(), FloatKernels::new::<S, F16>(), FloatKernels::new::<S, Bf16>()],
+            add_rows: S::run::<AddRows>,
+            expand: S::run::<Expand>,
+            interleave: S::run::<Interleave>,
+            float_tiles: [
+                (6, S::run::<FloatTile<6>>),
+                (4, S::run::<FloatTile<4>>),
+                (2, S::run::<FloatTile<2>>),
+                (1, S::run::<FloatTile<1>>),
+            ],
+            combine: S::run::<Combine>,
+        }
+    }
+
+    /// # Panics
+    /// If the CPU lacks the instruction set.
+    pub fn of(isa: Isa) -> &'static Self {
+        assert!(isa.is_supported(), "this CPU has no {}", isa.name());
+        match isa {
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2 | Isa::Avx512 => &const { Self::new::<avx2::Avx2>() },
+            _ => &const { Self::new::<scalar::Scalar>() },
+        }
+    }
+
+    /// The rows that fill a tile. Tasks should have a multiple of them.
+    pub fn tile_rows(&self) -> usize {
+        (2 * self.lanes).max(8)
+    }
+
+    /// Whether products with this type read [`Input::groups`].
+    pub fn needs_groups(&self, dtype: DType) -> bool {
+        self.integer(dtype).is_some()
+    }
+
+    pub fn quantize(&self, values: &[f32], groups: &mut [InputGroup]) {
+        assert!(values.len() >= groups.len() * GROUP);
+        let args = QuantizeArgs { values: values.as_ptr().cast(), groups: groups.as_mut_ptr(), count: groups.len() };
+        // SAFETY: the lengths were just checked.
+        unsafe { (self.quantize)(&args) }
+    }
+
+    fn integer(&self, dtype: DType) -> Option<&IntegerKernels> {
+        self.integer.iter().find(|kernels| kernels.dtype == dtype)
+    }
+
+    fn float(&self, dtype: DType) -> Option<&FloatKernels> {
+        [DType::F32, DType::F16, DType::BF16].iter().position(|&float| float == dtype).map(|index| &self.float[index])
+    }
+}
+
+/// One thread's room for unpacked weights.
+#[derive(Default)]
+pub struct Scratch {
+    panel: Aligned,
+    rows: Aligned,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+struct Line([f32; 16]);
+
+// SAFETY: 16 floats fill the 64 bytes, and any bits are valid.
+unsafe impl bytemuck::Zeroable for Line {}
+// SAFETY: as above.
+unsafe impl Pod for Line {}
+
+/// Floats that start on a cache line. It only grows.
+#[derive(Default)]
+struct Aligned(Vec<Line>);
+
+impl Aligned {
+    /// `len` values, with whatever they held before.
+    fn take(&mut self, len: usize) -> &mut [f32] {
+        if self.0.len() * 16 < len {
+            self.0.resize(len.div_ceil(16), Line([0.0; 16]));
+        }
+        &mut bytemuck::cast_slice_mut(&mut self.0)[..len]
+    }
+
+    fn values(&self) -> &[f32] {
+        bytemuck::cast_slice(&self.0)
+    }
+}
+
+pub static KNOBS: [std::sync::atomic::AtomicUsize; 16] =
+    [const { std::sync::atomic::AtomicUsize::new(usize::MAX) }; 16];
+#[inline]
+pub fn knob(index: usize, default: usize) -> usize {
+    let value = KNOBS[index].load(std::sync::atomic::Ordering::Relaxed);
+    if value == usize::MAX { default } else { value }
+}

@@ -1,0 +1,282 @@
+//! Rows of weights times tokens: picks the kernels, and feeds them in pieces that fit the caches.
+
+use super::float::{DOT_TOKENS, FloatDotArgs, FloatRows, FloatTileArgs, InterleaveArgs, WidenArgs};
+use super::integer::{DotArgs, GROUP_BYTES, Run, TileArgs, UnpackArgs};
+use super::rows::Deal;
+use super::vector::{Lanes, MAX_LANES, prefetch_run};
+use super::{Aligned, Entry, GROUP, Input, IntegerKernels, Kernels, Rows, Scratch};
+use hearth_base::quant::dequantize_row;
+use std::ops::Range;
+use std::ptr::null;
+
+/// Up to this many tokens, reading the weights takes longer than multiplying them.
+const FEW_TOKENS: usize = 8;
+/// The columns of a panel, give or take a half: a multiple of every block length.
+const PANEL_COLS: usize = 512;
+const FLOAT_PANEL_COLS: usize = 256;
+
+/// The results of [`Kernels::multiply`].
+#[derive(Default)]
+pub struct Sums {
+    values: Aligned,
+    stride: usize,
+    rows: usize,
+}
+
+impl Sums {
+    fn start(&mut self, tokens: usize, rows: &Rows<'_>, deal: &Deal) -> &mut [f32] {
+        (self.rows, self.stride) = (rows.len(), deal.width * deal.rounds);
+        let values = self.values.take(tokens * self.stride);
+        values.fill(0.0);
+        values
+    }
+
+    /// A token's product with each row.
+    pub fn token(&self, token: usize) -> &[f32] {
+        &self.values.values()[token * self.stride..][..self.rows]
+    }
+
+    pub fn token_mut(&mut self, token: usize) -> &mut [f32] {
+        &mut self.values.take((token + 1) * self.stride)[token * self.stride..][..self.rows]
+    }
+}
+
+/// Cuts `cols` into runs of `step`, and lets the last one grow by half rather than leave a sliver.
+fn column_runs(cols: usize, step: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    let count = ((cols + step / 2 - 1) / step).max(1);
+    (0..count).map(move |run| run * step..if run + 1 == count { cols } else { (run + 1) * step })
+}
+
+/// Cuts `tokens` into pieces that the tile kernels take, as each piece's first token and kernel.
+fn token_runs<A>(tokens: usize, tiles: &[(usize, Entry<A>)]) -> impl Iterator<Item = (usize, Entry<A>)> {
+    let mut next = 0;
+    std::iter::from_fn(move || {
+        let &(size, tile) = tiles.iter().find(|(size, _)| next + size <= tokens)?;
+        next += size;
+        Some((next - size, tile))
+    })
+}
+
+/// The rows of the next panel, to be prefetched one by one while the current panel is in use.
+fn upcoming<'a>(
+    rows: &'a Rows<'_>,
+    deal: &'a Deal,
+    step: Option<&(usize, Range<usize>)>,
+) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+    let (lanes, round, bytes) = step.map_or((0, 0, 0..0), |(round, cols)| (deal.width, *round, rows.byte_range(cols)));
+    (0..lanes).map(move |lane| &rows.row(deal.position(round, lane))[bytes.clone()])
+}
+
+fn prefetch_bytes(bytes: &[u8]) {
+    prefetch_run(bytes.as_ptr(), bytes.len() + bytes.as_ptr().addr() % 64);
+}
+
+impl Kernels {
+    /// Multiplies every token by every row. A result does not depend on which other rows are in the call.
+    pub fn multiply(&self, rows: Rows<'_>, input: Input<'_>, scratch: &mut Scratch, sums: &mut Sums) {
+        assert!(input.cols == rows.matrix.cols && input.floats.len() == input.tokens * input.cols);
+        match self.integer(rows.matrix.dtype) {
+            Some(kernels) => {
+                assert!(input.groups.len() * GROUP == input.floats.len());
+                match input.tokens {
+                    1 => self.integer_dots(kernels, &rows, &input, sums),
+                    ..=FEW_TOKENS => self.streamed_tiles(kernels, &rows, &input, scratch, sums),
+                    _ => self.integer_tiles(kernels, &rows, &input, scratch, sums),
+                }
+            }
+            None if input.tokens <= FEW_TOKENS => self.float_dots(&rows, &input, scratch, sums),
+            None => self.float_tiles(&rows, &input, scratch, sums),
+        }
+    }
+
+    fn integer_dots(&self, kernels: &IntegerKernels, rows: &Rows<'_>, input: &Input<'_>, sums: &mut Sums) {
+        let deal = rows.streamed(self.lanes);
+        let out = sums.start(1, rows, &deal);
+        rows.each_round(&deal, |round, lanes, ahead| {
+            let mut results = [0.0; MAX_LANES];
+            let run = Run { rows: lanes, ahead, start: 0, end: rows.row_bytes };
+            // SAFETY: the run is whole rows, and the input has as many columns.
+            unsafe { (kernels.dot)(&DotArgs { run, input: input.groups.as_ptr(), out: results.as_mut_ptr() }) };
+            for (lane, &result) in results[..deal.width].iter().enumerate() {
+                out[deal.position(round, lane)] = result;
+            }
+        });
+    }
+
+    /// Unpacks columns of two vectors of rows, and adds their products to `2 * lanes` sums for each token.
+    /// `between` runs before each tile.
+    #[allow(clippy::too_many_arguments)]
+    #[inline]
+    fn panel_products(
+        &self,
+        kernels: &IntegerKernels,
+        runs: [Run; 2],
+        cols: &Range<usize>,
+        input: &Input<'_>,
+        scratch: &mut Scratch,
+        out: &mut [f32],
+        out_stride: usize,
+        mut between: impl FnMut(),
+    ) {
+        let (groups, input_stride) = (cols.len() / GROUP, input.cols / GROUP);
+        let panel_len = groups * self.lanes * GROUP_BYTES / size_of::<f32>();
+        let first = scratch.panel.take(2 * panel_len).as_mut_ptr();
+        let panels = [first.cast::<u8>(), first.wrapping_add(panel_len).cast()];
+        for (run, panel) in runs.into_iter().zip(panels) {
+            // SAFETY: the run is `cols` of the rows, for which the panel has just been sized.
+            unsafe { (kernels.unpack)(&UnpackArgs { run, panel }) };
+        }
+        assert!(input.tokens == 0 || out.len() >= (input.tokens - 1) * out_stride + 2 * self.lanes);
+        for (token, tile) in token_runs(input.tokens, &kernels.tiles) {
+            between();
+            let args = TileArgs {
+                panels: panels.map(<*mut u8>::cast_const),
+                groups,
+                input: input.groups[token * input_stride + cols.start / GROUP..].as_ptr(),
+                input_stride,
+                out: out[token * out_stride..].as_mut_ptr(),
+                out_stride,
+            };
+            // SAFETY: the tile's tokens and columns lie within the input, and `out` was checked above.
+            unsafe { tile(&args) };
+        }
+    }
+
+    /// For a few tokens: each row is read once from start to end, as for one token.
+    fn streamed_tiles(
+        &self,
+        kernels: &IntegerKernels,
+        rows: &Rows<'_>,
+        input: &Input<'_>,
+        scratch: &mut Scratch,
+        sums: &mut Sums,
+    ) {
+        let deal = rows.streamed(2 * self.lanes);
+        let (out, stride) = (sums.start(input.tokens, rows, &deal), deal.width * deal.rounds);
+        for round in 0..deal.rounds {
+            let lanes = [0, self.lanes].map(|first| rows.lanes(&deal, round, first, self.lanes));
+            let ahead = [0, self.lanes].map(|first| rows.ahead(&deal, round, first, self.lanes));
+            let mut results = [0.0; FEW_TOKENS * 2 * MAX_LANES];
+            for cols in column_runs(input.cols, 256) {
+                let Range { start, end } = rows.byte_range(&cols);
+                let runs = [0, 1].map(|side| Run { rows: &lanes[side], ahead: &ahead[side], start, end });
+                self.panel_products(kernels, runs, &cols, input, scratch, &mut results, deal.width, || {});
+            }
+            for (out, results) in out.chunks_exact_mut(stride).zip(results.chunks_exact(deal.width)) {
+                for (lane, &result) in results.iter().enumerate() {
+                    out[deal.position(round, lane)] = result;
+                }
+            }
+        }
+    }
+
+    /// For many tokens: a run of columns meets every panel before the next run starts, so it stays in the L2 cache.
+    fn integer_tiles(
+        &self,
+        kernels: &IntegerKernels,
+        rows: &Rows<'_>,
+        input: &Input<'_>,
+        scratch: &mut Scratch,
+        sums: &mut Sums,
+    ) {
+        let deal = rows.adjacent(2 * self.lanes);
+        let (out, stride) = (sums.start(input.tokens, rows, &deal), deal.width * deal.rounds);
+        let rows_per_tile = deal.width.div_ceil(input.tokens / kernels.tiles[0].0);
+        let mut steps = panel_steps(&deal, input.cols, PANEL_COLS).peekable();
+        while let Some((round, cols)) = steps.next() {
+            let lanes = [0, self.lanes].map(|first| rows.lanes(&deal, round, first, self.lanes));
+            let Range { start, end } = rows.byte_range(&cols);
+            let runs = [0, 1].map(|side| Run { rows: &lanes[side], ahead: null(), start, end });
+            let mut upcoming = upcoming(rows, &deal, steps.peek());
+            let between = || upcoming.by_ref().take(rows_per_tile).for_each(prefetch_bytes);
+            self.panel_products(kernels, runs, &cols, input, scratch, &mut out[round * deal.width..], stride, between);
+        }
+    }
+
+    fn float_dots(&self, rows: &Rows<'_>, input: &Input<'_>, scratch: &mut Scratch, sums: &mut Sums) {
+        let (direct, cols) = (self.float(rows.matrix.dtype), input.cols);
+        let (width, dot) = direct.unwrap_or(&self.float[0]).dots[usize::from(input.tokens > 1)];
+        let deal = rows.streamed(width);
+        let (out, stride) = (sums.start(input.tokens, rows, &deal), deal.width * deal.rounds);
+        rows.each_round(&deal, |round, lanes, ahead| {
+            let decoded: Lanes;
+            let mut weights = FloatRows { rows: lanes, ahead, cols };
+            if direct.is_none() {
+                decoded = self.decode_rows(rows, &deal, round, &(0..cols), cols, scratch);
+                weights = FloatRows { rows: &decoded, ahead: null(), cols };
+            }
+            for first in (0..input.tokens).step_by(DOT_TOKENS) {
+                let inputs = std::array::from_fn(|t| input.floats[(first + t).min(input.tokens - 1) * cols..].as_ptr());
+                let mut results = [[0.0; MAX_LANES]; DOT_TOKENS];
+                // SAFETY: rows and inputs all have `cols` elements.
+                unsafe { dot(&FloatDotArgs { weights, inputs, out: &mut results }) };
+                for (out, results) in out[first * stride..].chunks_exact_mut(stride).zip(&results) {
+                    for (lane, &result) in results[..width].iter().enumerate() {
+                        out[deal.position(round, lane)] = result;
+                    }
+                }
+            }
+        });
+    }
+
+    fn float_tiles(&self, rows: &Rows<'_>, input: &Input<'_>, scratch: &mut Scratch, sums: &mut Sums) {
+        let deal = rows.adjacent(2 * self.lanes);
+        let (out, out_stride) = (sums.start(input.tokens, rows, &deal), deal.width * deal.rounds);
+        let rows_per_tile = deal.width.div_ceil(input.tokens / self.float_tiles[0].0);
+        let mut steps = panel_steps(&deal, input.cols, FLOAT_PANEL_COLS).peekable();
+        while let Some((round, cols)) = steps.next() {
+            let stride = cols.len().next_multiple_of(16) + 16;
+            let decoded = self.decode_rows(rows, &deal, round, &cols, stride, scratch)[0].cast();
+            let panel = scratch.panel.take(deal.width * stride).as_mut_ptr();
+            // SAFETY: the decoded rows and the panel both have `2 * lanes * stride` values.
+            unsafe { (self.interleave)(&InterleaveArgs { rows: decoded, stride, cols: cols.len(), panel }) };
+            let mut upcoming = upcoming(rows, &deal, steps.peek());
+            for (token, tile) in token_runs(input.tokens, &self.float_tiles) {
+                upcoming.by_ref().take(rows_per_tile).for_each(prefetch_bytes);
+                let args = FloatTileArgs {
+                    panel,
+                    cols: cols.len(),
+                    input: input.floats[token * input.cols + cols.start..].as_ptr(),
+                    input_stride: input.cols,
+                    out: out[token * out_stride + round * deal.width..].as_mut_ptr(),
+                    out_stride,
+                };
+                // SAFETY: the tile's tokens and columns lie within the input, and `out` has whole rounds.
+                unsafe { tile(&args) };
+            }
+        }
+    }
+
+    /// Decodes some columns of a round's rows into `scratch.rows`, `stride` values apart, and says where they are.
+    pub(super) fn decode_rows(
+        &self,
+        rows: &Rows<'_>,
+        deal: &Deal,
+        round: usize,
+        cols: &Range<usize>,
+        stride: usize,
+        scratch: &mut Scratch,
+    ) -> Lanes {
+        let decoded = scratch.rows.take(deal.width * stride);
+        for lane in 0..deal.width {
+            self.decode_row(rows, deal.position(round, lane), cols, &mut decoded[lane * stride..]);
+        }
+        std::array::from_fn(|lane| decoded.as_ptr().wrapping_add(lane.min(deal.width - 1) * stride).cast())
+    }
+
+    pub(super) fn decode_row(&self, rows: &Rows<'_>, position: usize, cols: &Range<usize>, out: &mut [f32]) {
+        let (bytes, out) = (&rows.row(position)[rows.byte_range(cols)], &mut out[..cols.len()]);
+        match self.float(rows.matrix.dtype) {
+            // SAFETY: both slices have `cols.len()` elements.
+            Some(kernels) => unsafe {
+                (kernels.widen)(&WidenArgs { row: bytes.as_ptr(), cols: out.len(), out: out.as_mut_ptr() });
+            },
+            None => dequantize_row(rows.matrix.dtype, bytes, out),
+        }
+    }
+}
+
+/// Every round for one run of columns, then every round for the next.
+fn panel_steps(deal: &Deal, cols: usize, step: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+    column_runs(cols, step).flat_map(|cols| (0..deal.rounds).map(move |round| (round, cols.clone())))
+}

@@ -1,0 +1,117 @@
+//! Which rows of a matrix a call works on, and which lane takes which.
+
+use super::vector::{Lanes, MAX_LANES};
+use hearth_base::quant::Matrix;
+use std::ops::Range;
+
+/// Rows of a matrix, in order: all of them, or a list.
+#[derive(Clone, Copy)]
+pub struct Rows<'a> {
+    pub(super) matrix: Matrix<'a>,
+    pub(super) row_bytes: usize,
+    list: Option<&'a [u32]>,
+}
+
+impl<'a> Rows<'a> {
+    pub fn all(matrix: Matrix<'a>) -> Self {
+        let row_bytes = matrix.row_bytes();
+        assert!(matrix.cols.is_multiple_of(matrix.dtype.block_len()));
+        assert!(matrix.rows.checked_mul(row_bytes).is_some_and(|bytes| bytes <= matrix.data.len()));
+        Self { matrix, row_bytes, list: None }
+    }
+
+    pub fn listed(matrix: Matrix<'a>, list: &'a [u32]) -> Self {
+        let first = list.first().map_or(0, |&row| row as usize);
+        if list.iter().zip(first..).all(|(&row, next)| row as usize == next) {
+            return Self::all(matrix.slice_rows(first..first + list.len()));
+        }
+        assert!(list.iter().all(|&row| (row as usize) < matrix.rows));
+        Self { list: Some(list), ..Self::all(matrix) }
+    }
+
+    pub fn len(&self) -> usize {
+        self.list.map_or(self.matrix.rows, <[u32]>::len)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        (self.len() * self.row_bytes) as u64
+    }
+
+    /// The row at `position`, or the last one for lanes that have none of their own.
+    #[inline]
+    pub(super) fn row(&self, position: usize) -> &'a [u8] {
+        let position = position.min(self.len() - 1);
+        let row = self.list.map_or(position, |list| list[position] as usize);
+        &self.matrix.data[row * self.row_bytes..][..self.row_bytes]
+    }
+
+    /// The byte offsets in a row of some columns.
+    pub(super) fn byte_range(&self, cols: &Range<usize>) -> Range<usize> {
+        self.matrix.dtype.row_bytes(cols.start)..self.matrix.dtype.row_bytes(cols.end)
+    }
+
+    /// Deals the rows out `width` at a time, neighbours together.
+    pub(super) fn adjacent(&self, width: usize) -> Deal {
+        Deal { width, rounds: self.len().div_ceil(width), lane_step: 1, round_step: width, streams: false }
+    }
+
+    /// Deals the rows out for reading at memory speed. If they are contiguous each lane gets a run of its own, and so
+    /// one long stream: the hardware prefetches several of those much faster than a single one.
+    pub(super) fn streamed(&self, width: usize) -> Deal {
+        let adjacent = self.adjacent(width);
+        match self.list {
+            None => Deal { lane_step: adjacent.rounds, round_step: 1, streams: true, ..adjacent },
+            Some(_) => adjacent,
+        }
+    }
+
+    /// The rows of `count` lanes of a round, from lane `first` on.
+    #[inline]
+    pub(super) fn lanes(&self, deal: &Deal, round: usize, first: usize, count: usize) -> Lanes {
+        let mut lanes = [self.matrix.data.as_ptr(); MAX_LANES];
+        for (lane, row) in lanes[..count].iter_mut().enumerate() {
+            *row = self.row(deal.position(round, first + lane)).as_ptr();
+        }
+        lanes
+    }
+
+    /// What to prefetch while those lanes are read.
+    #[inline]
+    pub(super) fn ahead(&self, deal: &Deal, round: usize, first: usize, count: usize) -> Lanes {
+        match deal.streams {
+            true => self.lanes(deal, round, first, count).map(|row| row.wrapping_add(super::knob(0, 512))),
+            false => self.lanes(deal, round + 1, first, count),
+        }
+    }
+
+    /// Calls `work(round, rows, rows to prefetch or null)` for every round.
+    #[inline]
+    pub(super) fn each_round(&self, deal: &Deal, mut work: impl FnMut(usize, &Lanes, *const Lanes)) {
+        for round in 0..deal.rounds {
+            let lanes = self.lanes(deal, round, 0, deal.width);
+            if (deal.streams && super::knob(1, 0) == 0) || (!deal.streams && super::knob(2, 1) == 0) {
+                work(round, &lanes, std::ptr::null());
+            } else {
+                work(round, &lanes, &self.ahead(deal, round, 0, deal.width));
+            }
+        }
+    }
+}
+
+/// An assignment of rows to lanes, in rounds.
+pub(super) struct Deal {
+    pub width: usize,
+    pub rounds: usize,
+    lane_step: usize,
+    round_step: usize,
+    /// Whether each lane's next row follows its current one in memory.
+    pub streams: bool,
+}
+
+impl Deal {
+    /// Below `width * rounds`, and different for every round and lane.
+    #[inline]
+    pub fn position(&self, round: usize, lane: usize) -> usize {
+        round * self.round_step + lane * self.lane_step
+    }
+}

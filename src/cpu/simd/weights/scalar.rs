@@ -1,0 +1,113 @@
+//! One lane in plain Rust: the twin of every vector kernel, and the fallback for CPUs without one.
+
+use super::vector::{Kernel, Lanes, MAX_LANES, Simd};
+use half::{bf16, f16};
+
+#[derive(Clone, Copy)]
+pub struct Scalar;
+
+impl Simd for Scalar {
+    const LANES: usize = 1;
+    type Int = u32;
+    type Float = f32;
+
+    unsafe fn run<K: Kernel>(args: &K::Args) {
+        // SAFETY: the caller's promise.
+        unsafe { K::run(Self, args) }
+    }
+
+    fn int(self, value: u32) -> u32 {
+        value
+    }
+
+    fn and(self, a: u32, b: u32) -> u32 {
+        a & b
+    }
+
+    fn or(self, a: u32, b: u32) -> u32 {
+        a | b
+    }
+
+    fn shift_left(self, a: u32, bits: usize) -> u32 {
+        a << bits
+    }
+
+    fn shift_right(self, a: u32, bits: usize) -> u32 {
+        a >> bits
+    }
+
+    fn add_int(self, a: u32, b: u32) -> u32 {
+        a.wrapping_add(b)
+    }
+
+    fn mul_int(self, a: u32, b: u32) -> u32 {
+        a.wrapping_mul(b)
+    }
+
+    fn look_up(self, table: &[i8; 16], bytes: u32) -> u32 {
+        u32::from_le_bytes(bytes.to_le_bytes().map(|byte| table[usize::from(byte & 15)] as u8))
+    }
+
+    fn dot(self, partial: u32, codes: u32, inputs: u32) -> u32 {
+        self.dot_signed(partial, codes, inputs)
+    }
+
+    fn dot_signed(self, sum: u32, codes: u32, inputs: u32) -> u32 {
+        let product = |shift: u32| i32::from((codes >> shift) as i8) * i32::from((inputs >> shift) as i8);
+        sum.wrapping_add_signed(product(0) + product(8) + product(16) + product(24))
+    }
+
+    fn float(self, value: f32) -> f32 {
+        value
+    }
+
+    fn convert(self, a: u32) -> f32 {
+        a as i32 as f32
+    }
+
+    fn reinterpret(self, a: u32) -> f32 {
+        f32::from_bits(a)
+    }
+
+    fn mul(self, a: f32, b: f32) -> f32 {
+        a * b
+    }
+
+    fn mul_add(self, a: f32, b: f32, c: f32) -> f32 {
+        // Not fused: the CPUs that run this would have to emulate that.
+        a * b + c
+    }
+
+    fn sum(self, a: f32) -> f32 {
+        a
+    }
+
+    unsafe fn load_f16(self, from: *const u16) -> f32 {
+        // SAFETY: the caller's promise.
+        f16::from_bits(unsafe { from.read_unaligned() }).to_f32_const()
+    }
+
+    unsafe fn load_bf16(self, from: *const u16) -> f32 {
+        // SAFETY: the caller's promise.
+        bf16::from_bits(unsafe { from.read_unaligned() }).to_f32()
+    }
+
+    unsafe fn load_i8(self, from: *const i8) -> f32 {
+        // SAFETY: the caller's promise.
+        f32::from(unsafe { *from })
+    }
+
+    unsafe fn gather_words(self, rows: &Lanes, offset: usize) -> [u32; 4] {
+        // SAFETY: the caller's promise.
+        unsafe { rows[0].add(offset).cast::<[u32; 4]>().read_unaligned() }
+    }
+
+    unsafe fn gather_f16(self, rows: &Lanes, offset: usize) -> f32 {
+        // SAFETY: the caller's promise.
+        unsafe { self.load_f16(rows[0].add(offset).cast()) }
+    }
+
+    fn scatter_words(self, words: [u32; 4], rows: &mut [[i8; 16]; MAX_LANES]) {
+        rows[0] = bytemuck::cast(words);
+    }
+}

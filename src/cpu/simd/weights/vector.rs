@@ -1,0 +1,151 @@
+//! The few vector operations that the weight kernels are written in. An instruction set implements them once.
+
+/// The most lanes that any instruction set has.
+pub const MAX_LANES: usize = 16;
+
+/// Where each lane's weight row starts.
+pub type Lanes = [*const u8; MAX_LANES];
+
+/// A routine that is compiled once for each instruction set, by [`Simd::run`].
+pub trait Kernel {
+    type Args;
+
+    /// # Safety
+    /// The pointers in `args` must be valid as their documentation says.
+    unsafe fn run<S: Simd>(simd: S, args: &Self::Args);
+}
+
+/// Vectors of 32-bit lanes. A value of the implementing type proves that the CPU has the instructions.
+///
+/// Everything that takes one must be `#[inline(always)]` and free of closures, so that it ends up inside the function
+/// that enables those instructions.
+pub trait Simd: Copy {
+    const LANES: usize;
+    /// Whether [`dot`](Self::dot) sums in 16 bits, and so must be widened before it overflows.
+    const NARROW_DOT: bool = false;
+    /// What [`dot_signed`](Self::dot_signed) adds to every weight code.
+    const SIGNED_BIAS: f32 = 0.0;
+
+    type Int: Copy;
+    type Float: Copy;
+
+    /// # Safety
+    /// The CPU must have this instruction set, and `args` must suit the kernel.
+    unsafe fn run<K: Kernel>(args: &K::Args);
+
+    fn int(self, value: u32) -> Self::Int;
+    fn and(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    fn or(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    fn shift_left(self, a: Self::Int, bits: usize) -> Self::Int;
+    /// Shifts zeros in.
+    fn shift_right(self, a: Self::Int, bits: usize) -> Self::Int;
+    fn add_int(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    fn mul_int(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    /// Replaces every byte, which must be below 16, with that entry of `table`.
+    fn look_up(self, table: &[i8; 16], bytes: Self::Int) -> Self::Int;
+
+    /// Adds to each lane's partial sum the products of its four codes, below 128, and four signed inputs.
+    fn dot(self, partial: Self::Int, codes: Self::Int, inputs: Self::Int) -> Self::Int;
+    /// Turns partial sums into plain 32-bit ones.
+    #[inline(always)]
+    fn widen(self, partial: Self::Int) -> Self::Int {
+        partial
+    }
+    /// Like [`dot`](Self::dot) for signed codes and plain sums. No input may be -128.
+    fn dot_signed(self, sum: Self::Int, codes: Self::Int, inputs: Self::Int) -> Self::Int;
+
+    fn float(self, value: f32) -> Self::Float;
+    fn convert(self, a: Self::Int) -> Self::Float;
+    fn reinterpret(self, a: Self::Int) -> Self::Float;
+    fn mul(self, a: Self::Float, b: Self::Float) -> Self::Float;
+    /// `a * b + c`
+    fn mul_add(self, a: Self::Float, b: Self::Float, c: Self::Float) -> Self::Float;
+    fn sum(self, a: Self::Float) -> f32;
+
+    /// # Safety
+    /// `from` must have `LANES` readable values. This and the other accesses need no alignment.
+    #[inline(always)]
+    unsafe fn load(self, from: *const f32) -> Self::Float {
+        // SAFETY: the caller's promise.
+        unsafe { from.cast::<Self::Float>().read_unaligned() }
+    }
+
+    /// # Safety
+    /// `to` must have `LANES` writable values.
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32, a: Self::Float) {
+        // SAFETY: the caller's promise.
+        unsafe { to.cast::<Self::Float>().write_unaligned(a) }
+    }
+
+    /// # Safety
+    /// As for [`load`](Self::load).
+    unsafe fn load_f16(self, from: *const u16) -> Self::Float;
+    /// # Safety
+    /// As for [`load`](Self::load).
+    unsafe fn load_bf16(self, from: *const u16) -> Self::Float;
+    /// # Safety
+    /// As for [`load`](Self::load).
+    unsafe fn load_i8(self, from: *const i8) -> Self::Float;
+
+    /// Reads four 32-bit words from each lane's row; vector `i` gets every row's word `i`.
+    ///
+    /// # Safety
+    /// The first `LANES` rows must have 16 readable bytes at `offset`.
+    unsafe fn gather_words(self, rows: &Lanes, offset: usize) -> [Self::Int; 4];
+    /// # Safety
+    /// The first `LANES` rows must have a readable half-precision number at `offset`.
+    unsafe fn gather_f16(self, rows: &Lanes, offset: usize) -> Self::Float;
+    /// The reverse of [`gather_words`](Self::gather_words): each lane's 16 bytes.
+    fn scatter_words(self, words: [Self::Int; 4], rows: &mut [[i8; 16]; MAX_LANES]);
+}
+
+/// Writes [`Simd`] methods that need nothing but the instruction set.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! operations {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)+) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $result {
+            // SAFETY: `self` exists only on a CPU with these instructions.
+            unsafe { $body }
+        }
+    )+};
+}
+
+/// Writes [`Simd`] methods that read through their arguments.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! loads {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)+) => {$(
+        #[inline(always)]
+        unsafe fn $name(self, $($argument: $type),*) -> $result {
+            // SAFETY: `self` exists only on a CPU with these instructions, and the caller vouches for the memory.
+            unsafe { $body }
+        }
+    )+};
+}
+
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub(super) use {loads, operations};
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
+}
+
+#[inline(always)]
+pub fn prefetch_run(start: *const u8, bytes: usize) {
+    for line in 0..bytes.div_ceil(64) {
+        prefetch(start.wrapping_add(64 * line));
+    }
+}

@@ -1,0 +1,92 @@
+//! The scratch memory of the weight products.
+
+use crate::Isa;
+use crate::simd::weights::{GROUP, Input, InputGroup, Kernels, Scratch, SpanSums, Sums, Terms};
+use hearth_base::Result;
+use hearth_base::quant::Matrix;
+use hearth_base::sys::parts::Chunks;
+use hearth_base::sys::pool::Team;
+use hearth_base::sys::try_resize;
+
+/// Everything that the products write besides their results. It only grows, so a warm one never allocates.
+pub struct Workspace {
+    pub(crate) multiplier: Multiplier,
+    /// An FFN's activations, a predictor's hidden layer and scores, or the tasks' shares of a sparse FFN's output.
+    pub(crate) hidden: Vec<f32>,
+    pub(crate) selected: Vec<u32>,
+    pub(crate) terms: Vec<[Terms; 2]>,
+}
+
+/// What one product needs.
+pub(crate) struct Multiplier {
+    pub kernels: &'static Kernels,
+    groups: Vec<InputGroup>,
+    workers: Vec<Worker>,
+}
+
+/// One thread's own memory, on cache lines of its own.
+#[derive(Default)]
+#[repr(align(128))]
+pub(crate) struct Worker {
+    pub scratch: Scratch,
+    pub sums: [Sums; 2],
+    pub span_sums: SpanSums,
+    pub list: Vec<u32>,
+    pub values: Vec<f32>,
+}
+
+impl Default for Workspace {
+    fn default() -> Self {
+        Self::with_isa(Isa::chosen())
+    }
+}
+
+impl Workspace {
+    /// A workspace whose products use `isa`, which must be supported.
+    pub fn with_isa(isa: Isa) -> Self {
+        let multiplier = Multiplier { kernels: Kernels::of(isa), groups: Vec::new(), workers: Vec::new() };
+        Self { multiplier, hidden: Vec::new(), selected: Vec::new(), terms: Vec::new() }
+    }
+
+    /// Allocates the buffers that grow with the batch, so that a lack of memory is an error now rather than an abort
+    /// later. `cols` is the widest input of any matrix, and `neurons` the widest FFN or predictor layer.
+    pub fn reserve(&mut self, tokens: usize, cols: usize, neurons: usize) -> Result<()> {
+        fn room<T>(vector: &mut Vec<T>, len: usize) -> Result<()> {
+            Ok(vector.try_reserve_exact(len.saturating_sub(vector.len()))?)
+        }
+        room(&mut self.multiplier.groups, tokens.saturating_mul(cols.max(neurons)) / GROUP)?;
+        room(&mut self.hidden, tokens.saturating_mul(neurons))?;
+        try_resize(&mut self.selected, neurons, 0)
+    }
+}
+
+/// The first `len` elements of a buffer that only grows.
+pub(crate) fn grown<T: Default>(buffer: &mut Vec<T>, len: usize) -> &mut [T] {
+    if buffer.len() < len {
+        buffer.resize_with(len, T::default);
+    }
+    &mut buffer[..len]
+}
+
+impl Multiplier {
+    /// Readies `x` for matrices of `cols` columns, quantizing it once if any of them is quantized.
+    pub fn prepare<'a, 'm>(
+        &'a mut self,
+        team: &Team<'_>,
+        x: &'a [f32],
+        cols: usize,
+        mut matrices: impl Iterator<Item = Matrix<'m>>,
+    ) -> (Input<'a>, &'a mut [Worker]) {
+        /// Groups that are worth a task.
+        const TASK_GROUPS: usize = 512;
+
+        assert!(cols > 0 && x.len().is_multiple_of(cols), "{} values are not rows of {cols}", x.len());
+        let kernels = self.kernels;
+        let count = if matrices.any(|matrix| kernels.needs_groups(matrix.dtype)) { x.len() / GROUP } else { 0 };
+        let groups = grown(&mut self.groups, count);
+        team.each(Chunks::new(groups, TASK_GROUPS), |task, groups, _| {
+            kernels.quantize(&x[task * TASK_GROUPS * GROUP..], groups);
+        });
+        (Input { floats: x, groups, cols, tokens: x.len() / cols }, grown(&mut self.workers, team.size()))
+    }
+}
