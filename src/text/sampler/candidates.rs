@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut, Range};
 
-use hearth_base::{Error, Result};
+use hearth_base::{Result, err};
 use rustc_hash::FxHashMap;
 
 use super::ranking;
@@ -55,9 +55,9 @@ impl<'a> Candidates<'a> {
         match self.selected.and_then(|index| self.get(index)) {
             Some(chosen) if chosen.logit > f32::NEG_INFINITY => Ok(chosen.id),
             None if !self.is_empty() => {
-                Err(Error::new("no token was selected: end the chain with a sampler such as greedy or dist"))
+                Err(err!("no token was selected: end the chain with a sampler such as greedy or dist"))
             }
-            _ => Err(Error::new("no token can be sampled: every candidate was ruled out or is not a number")),
+            _ => Err(err!("no token can be sampled: every candidate was ruled out or is not a number")),
         }
     }
 

@@ -5,10 +5,14 @@
 //! part of the contract: the same logits and seed must give the tokens that llama.cpp gives.
 
 mod adaptive_p;
+mod breakers;
 mod candidates;
 mod chain;
 mod dist;
+mod dry;
+mod grammar;
 mod greedy;
+mod infill;
 mod logit_bias;
 mod min_p;
 mod mirostat;
@@ -18,6 +22,8 @@ mod random;
 mod ranking;
 mod temp;
 mod temp_ext;
+#[cfg(test)]
+mod tests;
 mod top_k;
 mod top_n_sigma;
 mod top_p;
@@ -29,10 +35,14 @@ use std::ffi::CStr;
 use hearth_base::Result;
 
 pub use adaptive_p::adaptive_p;
+pub use breakers::Breakers;
 pub use candidates::{Candidate, Candidates};
 pub use chain::Chain;
 pub use dist::dist;
+pub use dry::{DrySettings, dry};
+pub use grammar::grammar;
 pub use greedy::greedy;
+pub use infill::infill;
 pub use logit_bias::logit_bias;
 pub use min_p::min_p;
 pub use mirostat::mirostat;

@@ -60,6 +60,7 @@ impl Vocab {
         Ok(Self {
             kind: model.kind(),
             len: table.len(),
+            piece_tree: Default::default(),
             pieces: pieces::render_all(&table, spelling)?,
             partitioner: Partitioner::new(&table)?,
             table,
@@ -79,6 +80,7 @@ impl Vocab {
         Ok(Self {
             kind: VocabKind::None,
             len: len as usize,
+            piece_tree: Default::default(),
             pieces: Strings::default(),
             partitioner: Partitioner::new(&table)?,
             table,

@@ -6,6 +6,7 @@ pub(crate) mod buffer;
 mod charsmap;
 mod load;
 mod partition;
+mod piece_tree;
 mod pieces;
 mod roles;
 mod spm;
@@ -16,12 +17,14 @@ mod unigram;
 mod wordpiece;
 
 use std::ffi::CStr;
+use std::sync::OnceLock;
 
 use hearth_base::{Result, ensure, err, warn};
 
 pub use self::attr::Attr;
 pub use self::bpe::families::names as pre_tokenizer_names;
 use self::partition::{Fragment, Partitioner};
+use self::piece_tree::PieceTree;
 use self::roles::Roles;
 use self::table::{Strings, TokenTable};
 
@@ -88,6 +91,7 @@ pub struct Vocab {
     len: usize,
     table: TokenTable,
     pieces: Strings,
+    piece_tree: OnceLock<PieceTree>,
     encoder: Encoder,
     partitioner: Partitioner,
     flags: Flags,
@@ -176,6 +180,11 @@ impl Vocab {
             return Ok(&[]);
         }
         Ok(&piece[piece.iter().take(lstrip).take_while(|&&byte| byte == b' ').count()..])
+    }
+
+    /// The pieces as a prefix tree, built when a grammar first needs it.
+    pub(crate) fn piece_tree(&self) -> &PieceTree {
+        self.piece_tree.get_or_init(|| PieceTree::of(self))
     }
 
     /// The error for an id that is not a token.

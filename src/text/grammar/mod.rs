@@ -1,0 +1,26 @@
+//! GBNF grammars: which tokens may come next.
+//!
+//! Text is parsed (`scanner`, `parser`) into a flat `program`, which `analysis` checks and orders.
+//! An `automaton` turns the program into a deterministic machine, one state at a time and only
+//! where a text leads. A [`Matcher`] walks the vocabulary's prefix tree through that machine and
+//! remembers the allowed tokens of each state. Nothing here recurses on the grammar or the text.
+
+mod alphabet;
+mod analysis;
+mod automaton;
+mod items;
+mod matcher;
+mod parser;
+mod pattern;
+mod program;
+mod scanner;
+#[cfg(test)]
+mod tests;
+mod token_filter;
+mod trigger;
+mod utf8;
+
+pub use matcher::Matcher;
+pub use token_filter::TokenMask;
+pub(crate) use trigger::TriggerWatch;
+pub use trigger::Triggers;

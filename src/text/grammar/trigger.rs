@@ -1,0 +1,92 @@
+//! Finds the point in a text at which a lazy grammar takes over.
+
+use std::sync::Arc;
+
+use hearth_base::Result;
+
+use super::matcher::Matcher;
+use super::pattern::{Haystack, Pattern};
+use crate::Token;
+
+/// The tokens and text patterns that switch a lazy grammar on.
+pub struct Triggers {
+    tokens: Vec<Token>,
+    patterns: Vec<Pattern>,
+}
+
+impl Triggers {
+    /// `patterns` are ECMAScript regular expressions over bytes. The grammar starts at a trigger
+    /// token, or at a match's first non-empty group, or else at the start of the match.
+    pub fn new(tokens: &[Token], patterns: &[&[u8]]) -> Result<Self> {
+        let patterns = patterns.iter().map(|pattern| Pattern::new(pattern)).collect::<Result<_>>()?;
+        Ok(Self { tokens: tokens.to_vec(), patterns })
+    }
+
+    /// Triggers on `tokens`, and on the earliest of the literal `words`.
+    pub fn with_words(tokens: &[Token], words: &[&[u8]]) -> Result<Self> {
+        if words.is_empty() {
+            return Self::new(tokens, &[]);
+        }
+        let escape = |word: &&[u8]| word.iter().map(|byte| format!("\\x{byte:02x}")).collect();
+        Self::new(tokens, &[words.iter().map(escape).collect::<Vec<String>>().join("|").as_bytes()])
+    }
+}
+
+/// The text generated while waiting for a trigger.
+#[derive(Clone)]
+pub(crate) struct TriggerWatch {
+    triggers: Arc<Triggers>,
+    text: Haystack,
+    tokens: Vec<Token>,
+    fired: bool,
+}
+
+impl TriggerWatch {
+    pub fn new(triggers: Triggers) -> Self {
+        Self { triggers: Arc::new(triggers), text: Haystack::default(), tokens: Vec::new(), fired: false }
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        !self.fired
+    }
+
+    pub fn reset(&mut self) {
+        self.text = Haystack::default();
+        self.tokens = Vec::new();
+        self.fired = false;
+    }
+
+    /// Adds `token` to the text. If a trigger fires, `matcher` gets the text from there on.
+    pub fn accept(&mut self, token: Token, matcher: &mut Matcher) -> Result<()> {
+        let piece = matcher.vocab().token_to_piece(token, 0, true)?;
+        if self.triggers.tokens.contains(&token) {
+            self.fire();
+            return matcher.accept_from(token, 0);
+        }
+        if self.triggers.patterns.is_empty() {
+            return Ok(());
+        }
+        self.text.extend(piece);
+        self.tokens.push(token);
+        let mut found = self.triggers.patterns.iter().map(|pattern| pattern.find(&self.text));
+        let Some(start) = found.find_map(Result::transpose).transpose()? else {
+            return Ok(());
+        };
+        let mut end = 0;
+        for token in self.fire() {
+            let skipped = start.saturating_sub(end);
+            end += matcher.vocab().token_to_piece(token, 0, true)?.len();
+            if end > start {
+                matcher.accept_from(token, skipped)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Stops waiting, and hands over the tokens seen.
+    fn fire(&mut self) -> Vec<Token> {
+        self.fired = true;
+        self.text = Haystack::default();
+        std::mem::take(&mut self.tokens)
+    }
+}
