@@ -19,6 +19,7 @@ mod guard;
 pub mod log;
 pub mod names;
 pub mod quantize;
+pub mod sampler;
 pub mod split;
 pub mod types;
 pub mod vocab;

@@ -5,5 +5,6 @@
 
 extern crate hearth_capi;
 
+mod sampler;
 mod vocab;
 mod quantize;
