@@ -3,6 +3,7 @@
 mod convert;
 mod inspect;
 mod quantize;
+mod synth;
 mod terminal;
 
 use std::process::ExitCode;
@@ -26,6 +27,7 @@ enum Command {
     Convert(convert::Args),
     Quantize(quantize::Args),
     Inspect(inspect::Args),
+    Synth(synth::Args),
     /// Print a shell's completion script
     Completions {
         shell: clap_complete::Shell,
@@ -37,6 +39,7 @@ fn run(command: Command) -> Result<()> {
         Command::Convert(args) => convert::run(args),
         Command::Quantize(args) => quantize::run(args),
         Command::Inspect(args) => inspect::run(args),
+        Command::Synth(args) => synth::run(args),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "hearth", &mut script);

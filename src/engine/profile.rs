@@ -122,3 +122,78 @@ fn layer_counts(file: &[u8], units: usize) -> Result<Vec<f32>> {
     ensure!(counts.iter().all(|&count| count >= 0.0), "a count is negative or not a number");
     Ok(counts)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::fs;
+
+    const UNITS: [usize; 3] = [2, 0, 3];
+
+    fn fixture(name: &str) -> Vec<u8> {
+        fs::read(format!("{}/../../tests/fixtures/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+    }
+
+    fn heat(first: f32) -> Heat {
+        vec![vec![first, 1.0], vec![], vec![0.0, 0.25, 0.75]]
+    }
+
+    fn written(heat: &[Vec<f32>]) -> Vec<u8> {
+        let mut file = Vec::new();
+        write(&mut file, heat).unwrap();
+        file
+    }
+
+    fn parse(file: &[u8], units: &[usize]) -> Result<Heat> {
+        read_tensors(&Gguf::parse(file)?, file, units)
+    }
+
+    #[test]
+    fn version_1_is_read_and_written() {
+        let sample = fixture("version1.profile");
+        assert_eq!(parse(&sample, &UNITS), Ok(heat(0.5)));
+        assert_eq!(written(&heat(0.5)), sample);
+    }
+
+    #[test]
+    fn a_profile_that_does_not_fit_says_why() {
+        let failure = |file: &[u8], units: &[usize]| parse(file, units).unwrap_err().to_string();
+        let mut file = written(&heat(0.5));
+        assert!(failure(&file, &[2, 0, 4]).contains("should be 4 F32"));
+        assert!(failure(&file, &[2, 1, 3]).contains("blk.1.ffn_heat is missing"));
+        assert!(failure(&file, &[2, 0]).contains("more layers"));
+        assert!(failure(&written(&heat(f32::NAN)), &UNITS).contains("outside 0 to 1"));
+        let key = file.windows(VERSION_KEY.len()).position(|bytes| bytes == VERSION_KEY.as_bytes()).unwrap();
+        file[key + VERSION_KEY.len() + size_of::<u32>()] = 2;
+        assert!(failure(&file, &UNITS).contains("version 2"));
+    }
+
+    #[test]
+    fn counts_that_do_not_fit_say_why() {
+        let failure = |name, units| layer_counts(&fixture(name), units).unwrap_err().to_string();
+        assert!(failure("torch/strided.pt", 10).contains("9 counts for 10"));
+        assert!(failure("torch/int64.pt", 5).contains("negative"));
+        assert!(failure("torch/state.pt", 6).contains("5 tensors"));
+    }
+
+    #[test]
+    fn each_source_is_the_fallback_of_the_one_before() {
+        let folder = tempfile::tempdir().unwrap();
+        let (model, counts) = (folder.path().join("m.gguf"), folder.path().join("activation/activation_0.pt"));
+        let first = |file: &[u8]| load(Some(&model), &Gguf::parse(file).unwrap(), file, &[9]).map(|heat| heat[0][0]);
+        let (with_heat, without) = (written(&[vec![0.2; 9]]), fixture("opt.powerinfer.gguf"));
+        assert_eq!(first(&without), None);
+
+        fs::create_dir(counts.parent().unwrap()).unwrap();
+        fs::write(&counts, fixture("torch/strided.pt")).unwrap();
+        fs::write(folder.path().join("m.gguf.profile"), written(&[vec![0.1; 9]])).unwrap();
+        assert_eq!(first(&with_heat), Some(0.1));
+        fs::write(path_beside(&model), &with_heat[..40]).unwrap();
+        assert_eq!(first(&with_heat), Some(0.2));
+        assert_eq!(first(&without), Some(7.0 / 23.0));
+        for bad in [&fixture("torch/strided.pt")[..900], &fixture("torch/foreign.pt")] {
+            fs::write(&counts, bad).unwrap();
+            assert_eq!(first(&without), None);
+        }
+    }
+}

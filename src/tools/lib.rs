@@ -3,3 +3,4 @@
 pub mod convert;
 pub mod hub;
 pub mod resolve;
+pub mod synth;

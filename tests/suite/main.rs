@@ -2,3 +2,4 @@
 
 mod hub;
 mod quantize;
+mod synth;
