@@ -1,0 +1,206 @@
+//! Which cell of the key-value caches holds which token of which sequences.
+
+use crate::Pos;
+use crate::batch::{MAX_SEQUENCES, SeqSet, set_bits};
+use hearth_base::Result;
+use hearth_base::sys::Buffer;
+use std::ops::Range;
+
+/// Which of its sequence's tokens a token may see.
+#[derive(Clone, Copy)]
+pub struct Sight {
+    pub causal: bool,
+    pub window: Option<usize>,
+}
+
+/// The cells are one stream that all sequences share, or one stream for each sequence.
+pub struct Cells {
+    streams: usize,
+    /// Words in a bitset over one stream.
+    words: usize,
+    positions: Buffer<Pos>,
+    /// How far each cell has moved since its key was last rotated.
+    shifts: Buffer<Pos>,
+    shifted: bool,
+    /// A bit per cell.
+    used: Buffer<u64>,
+    /// For each sequence, a bit per cell of its stream.
+    members: Buffer<u64>,
+    /// The sequences that have had cells since the last clear.
+    seen: SeqSet,
+}
+
+impl Cells {
+    /// Each stream gets `per_stream` cells, rounded up to a multiple of 64.
+    pub fn new(per_stream: usize, streams: usize) -> Result<Self> {
+        let words = per_stream.div_ceil(64);
+        Ok(Self {
+            streams,
+            words,
+            positions: Buffer::zeroed(streams * words * 64)?,
+            shifts: Buffer::zeroed(streams * words * 64)?,
+            shifted: false,
+            used: Buffer::zeroed(streams * words)?,
+            members: Buffer::zeroed(if streams == 1 { MAX_SEQUENCES } else { streams } * words)?,
+            seen: SeqSet::default(),
+        })
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.positions.len()
+    }
+
+    /// Whether sequences can share cells.
+    pub fn is_shared(&self) -> bool {
+        self.streams == 1
+    }
+
+    pub fn positions(&self) -> &[Pos] {
+        &self.positions
+    }
+
+    pub fn stream(&self, seq: usize) -> usize {
+        if self.is_shared() { 0 } else { seq }
+    }
+
+    /// The words of `used` that cover the sequence's stream.
+    fn stream_words(&self, seq: usize) -> Range<usize> {
+        self.stream(seq) * self.words..(self.stream(seq) + 1) * self.words
+    }
+
+    fn members(&self, seq: usize) -> &[u64] {
+        if self.seen.contains(seq) { &self.members[seq * self.words..][..self.words] } else { &[] }
+    }
+
+    /// The sequence's cells, ascending.
+    pub fn of(&self, seq: usize) -> impl Iterator<Item = usize> {
+        let first = self.stream_words(seq).start * 64;
+        set_bits(self.members(seq).iter().copied()).map(move |cell| first + cell)
+    }
+
+    /// Every cell in use, ascending.
+    pub fn all(&self) -> impl Iterator<Item = usize> {
+        set_bits(self.used.iter().copied())
+    }
+
+    pub fn owners(&self, cell: usize) -> SeqSet {
+        let (stream, word) = (cell / 64 / self.words, cell / 64 % self.words);
+        let owns = |&seq: &usize| self.stream(seq) == stream && self.members(seq)[word] >> (cell % 64) & 1 != 0;
+        self.seen.iter().filter(owns).collect()
+    }
+
+    /// The sequence's lowest and highest position.
+    pub fn span(&self, seq: usize) -> Option<(Pos, Pos)> {
+        let positions = self.positions();
+        self.of(seq).map(|cell| (positions[cell], positions[cell])).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
+    }
+
+    pub fn per_stream(&self) -> usize {
+        self.words * 64
+    }
+
+    /// Free cells in the sequence's stream.
+    pub fn room(&self, seq: usize) -> usize {
+        self.used[self.stream_words(seq)].iter().map(|word| word.count_zeros() as usize).sum()
+    }
+
+    /// Takes the first free cell for a token of `seqs`, which must all be of one stream.
+    pub fn insert(&mut self, pos: Pos, seqs: SeqSet) -> Option<usize> {
+        let stream = self.stream_words(seqs.first()?);
+        let word = self.used[stream.clone()].iter().position(|&word| word != u64::MAX)?;
+        let bit = self.used[stream.start + word].trailing_ones() as usize;
+        self.used[stream.start + word] |= 1 << bit;
+        for seq in seqs.iter() {
+            self.members[seq * self.words + word] |= 1 << bit;
+        }
+        self.seen = self.seen.union(seqs);
+        let cell = (stream.start + word) * 64 + bit;
+        (self.positions[cell], self.shifts[cell]) = (pos, 0);
+        Some(cell)
+    }
+
+    /// Frees a cell, whoever owns it.
+    pub fn release(&mut self, cell: usize) {
+        for seq in self.owners(cell).iter() {
+            self.members[seq * self.words + cell / 64 % self.words] &= !(1 << (cell % 64));
+        }
+        self.used[cell / 64] &= !(1 << (cell % 64));
+    }
+
+    pub fn clear(&mut self) {
+        for seq in self.seen.iter() {
+            self.members[seq * self.words..][..self.words].fill(0);
+        }
+        self.used.fill(0);
+        (self.seen, self.shifted) = (SeqSet::default(), false);
+    }
+
+    /// Those of the sequence's cells in one word of its stream whose positions pass a test.
+    fn matching(&self, seq: usize, word: usize, test: impl Fn(Pos) -> bool) -> u64 {
+        let Some(&members) = self.members(seq).get(word).filter(|&&members| members != 0) else { return 0 };
+        let positions = &self.positions[(self.stream_words(seq).start + word) * 64..][..64];
+        members & positions.iter().enumerate().fold(0, |bits, (bit, &pos)| bits | u64::from(test(pos)) << bit)
+    }
+
+    /// Takes a range out of a sequence, and frees the cells that no other sequence shares.
+    pub fn remove(&mut self, seq: usize, range: &Range<Pos>) {
+        for (word, used) in self.stream_words(seq).enumerate() {
+            let leaving = self.matching(seq, word, |pos| range.contains(&pos));
+            if leaving != 0 {
+                self.members[seq * self.words + word] &= !leaving;
+                let neighbours = self.seen.iter().filter(|&other| self.stream(other) == self.stream(seq));
+                self.used[used] = neighbours.fold(0, |used, other| used | self.members(other)[word]);
+            }
+        }
+    }
+
+    /// Makes a range of `from` part of `to` as well. The cells must be shared.
+    pub fn share(&mut self, from: usize, to: usize, range: &Range<Pos>) {
+        for word in 0..self.words {
+            self.members[to * self.words + word] |= self.matching(from, word, |pos| range.contains(&pos));
+        }
+        self.seen.insert(to);
+    }
+
+    /// Gives new positions to a range of a sequence. A cell that would fall below zero is freed.
+    pub fn reposition(&mut self, seq: usize, range: &Range<Pos>, moved: impl Fn(Pos) -> Pos) {
+        for (word, used) in self.stream_words(seq).enumerate() {
+            for bit in set_bits([self.matching(seq, word, |pos| range.contains(&pos))].into_iter()) {
+                let cell = used * 64 + bit;
+                let (old, new) = (self.positions[cell], moved(self.positions[cell]).min(Pos::MAX - 1));
+                if new < 0 {
+                    self.release(cell);
+                } else {
+                    self.shifts[cell] = self.shifts[cell].saturating_add(new - old);
+                    self.positions[cell] = new;
+                    self.shifted = true;
+                }
+            }
+        }
+    }
+
+    /// The cells whose keys must be rotated, and by how much. They count as done from here on.
+    pub fn take_shifts(&mut self) -> Vec<(usize, Pos)> {
+        if !std::mem::take(&mut self.shifted) {
+            return Vec::new();
+        }
+        let shifts = &mut self.shifts;
+        let all = set_bits(self.used.iter().copied()).map(|cell| (cell, std::mem::take(&mut shifts[cell])));
+        all.filter(|&(_, shift)| shift != 0).collect()
+    }
+
+    /// The words that a bitset needs to cover every cell in use.
+    pub fn extent(&self) -> usize {
+        self.used.iter().rposition(|&word| word != 0).map_or(1, |last| last + 1)
+    }
+
+    /// Sets a bit in `row`, which has [`extent`](Self::extent) words, for each cell that a token may see.
+    pub fn mask(&self, seq: usize, pos: Pos, sight: Sight, row: &mut [u64]) {
+        let lowest = sight.window.map_or(0, |window| pos.saturating_sub(window as Pos - 1));
+        let highest = if sight.causal { pos } else { Pos::MAX };
+        row.fill(0);
+        for (word, bits) in row.iter_mut().skip(self.stream_words(seq).start).take(self.words).enumerate() {
+            *bits = self.matching(seq, word, |pos| (lowest..=highest).contains(&pos));
+        }
+    }
+}

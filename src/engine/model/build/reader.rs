@@ -1,0 +1,193 @@
+//! Checked access to a file's keys and tensors, which remembers what was used.
+
+use crate::model::spec::{Linear, Norm, Widest};
+use crate::model::{Architecture, Files, Vector, Weight};
+use hearth_base::gguf::Value;
+use hearth_base::quant::dequantize_row;
+use hearth_base::sys::try_filled;
+use hearth_base::{Result, bail, ensure, err};
+use hearth_cpu::NormKind;
+use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
+use std::ops::Range;
+
+/// The largest size that a key may give, so that a product of two cannot overflow.
+const MAX_SIZE: usize = 1 << 28;
+/// In a shape, accepts any length.
+pub const ANY: usize = usize::MAX;
+
+pub struct Reader<'a> {
+    pub files: &'a Files,
+    pub arch: &'static Architecture,
+    pub eps: f32,
+    pub widest: Cell<Widest>,
+    used: RefCell<HashSet<&'a str>>,
+    adaptable: RefCell<Vec<Weight>>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(files: &'a Files) -> Result<Self> {
+        let name = files.metadata.text("general.architecture")?;
+        let arch = Architecture::named(name.ok_or_else(|| err!("key general.architecture is missing"))?)?;
+        let mut reader = Self { files, arch, eps: 0.0, widest: Cell::default(), used: RefCell::default(), adaptable: RefCell::default() };
+        let key = match arch.norm {
+            NormKind::Rms => "attention.layer_norm_rms_epsilon",
+            NormKind::Layer => "attention.layer_norm_epsilon",
+        };
+        reader.eps = reader.float(key)?.or(arch.optional_epsilon.then_some(0.0)).ok_or_else(|| reader.missing(key))?;
+        Ok(reader)
+    }
+
+    /// The full name of one of the architecture's keys.
+    pub fn key(&self, key: &str) -> String {
+        format!("{}.{key}", self.arch.name)
+    }
+
+    fn missing(&self, key: &str) -> hearth_base::Error {
+        err!("key {} is missing or zero", self.key(key))
+    }
+
+    pub fn float(&self, key: &str) -> Result<Option<f32>> {
+        let value = self.files.metadata.float(&self.key(key))?;
+        ensure!(value.is_none_or(|x| x.is_finite() && x >= 0.0), "key {} is negative or not finite", self.key(key));
+        Ok(value)
+    }
+
+    /// A size that may be one number, or an array with one per layer. Zero counts as missing.
+    pub fn size_at(&self, key: &str, layer: usize) -> Result<Option<usize>> {
+        let key = self.key(key);
+        let value = match self.files.metadata.get(&key) {
+            None => return Ok(None),
+            Some(Value::Array(array)) => array.values().nth(layer).ok_or_else(|| err!("key {key} lacks layer {layer}"))?,
+            Some(value) => value.clone(),
+        };
+        let number = if let Value::Bool(flag) = value { Some(flag.into()) } else { value.as_int() };
+        let Some(size) = number.and_then(|n| usize::try_from(n).ok()).filter(|&size| size <= MAX_SIZE) else {
+            bail!("key {key} should be an integer from 0 to {MAX_SIZE}, but is {value:.60}");
+        };
+        Ok((size > 0).then_some(size))
+    }
+
+    pub fn size(&self, key: &str) -> Result<Option<usize>> {
+        self.size_at(key, 0)
+    }
+
+    pub fn required_at(&self, key: &str, layer: usize) -> Result<usize> {
+        self.size_at(key, layer)?.ok_or_else(|| self.missing(key))
+    }
+
+    pub fn required(&self, key: &str) -> Result<usize> {
+        self.required_at(key, 0)
+    }
+
+    pub fn is_array(&self, key: &str) -> bool {
+        matches!(self.files.metadata.get(&self.key(key)), Some(Value::Array(_)))
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.files.tensor(&format!("{name}.weight")).is_some()
+    }
+
+    /// The tensor with this full name. Trailing dimensions of 1 do not count.
+    fn tensor(&self, name: &str, shape: &[usize]) -> Result<Option<Weight>> {
+        let Some(tensor) = self.files.tensor(name) else { return Ok(None) };
+        let (dtype, found) = (tensor.spec.dtype, &tensor.spec.shape);
+        ensure!(dtype.is_weight(), "tensor {name} has the unsupported type {dtype}");
+        let len = |shape: &[usize], axis: usize| shape.get(axis).copied().unwrap_or(1);
+        let fits = |axis| (1..=MAX_SIZE).contains(&len(found, axis)) && [ANY, len(found, axis)].contains(&len(shape, axis));
+        if !(0..4).all(fits) {
+            let wanted: Vec<_> = shape.iter().map(|&len| if len == ANY { "any".into() } else { len.to_string() }).collect();
+            bail!("tensor {name} has shape {found:?}, where [{}] is expected", wanted.join(", "));
+        }
+        self.used.borrow_mut().insert(&tensor.spec.name);
+        Ok(Some(Weight::new(tensor)))
+    }
+
+    /// The tensor `name.weight`.
+    pub fn weight(&self, name: &str, shape: &[usize]) -> Result<Weight> {
+        let weight = self.tensor(&format!("{name}.weight"), shape)?.ok_or_else(|| err!("tensor {name}.weight is missing"))?;
+        let Widest { input, neurons } = self.widest.get();
+        let of_ffn = [".ffn_", ".fc"].iter().any(|part| name.contains(part));
+        let rows = if of_ffn { weight.rows / shape.get(2).unwrap_or(&1) } else { 0 };
+        self.widest.set(Widest { input: input.max(weight.cols), neurons: neurons.max(rows) });
+        Ok(weight)
+    }
+
+    /// The values of the tensor with this full name; zeros where only a header was loaded.
+    pub fn values(&self, name: &str, shape: &[usize]) -> Result<Option<Vec<f32>>> {
+        let (Some(_), Some(tensor)) = (self.tensor(name, shape)?, self.files.tensor(name)) else { return Ok(None) };
+        let len = tensor.spec.elements();
+        ensure!(len <= 1 << 24, "tensor {name} has {len} values, far too many for its role");
+        let mut values = try_filled(len, 0.0)?;
+        if let Some(data) = tensor.data() {
+            dequantize_row(tensor.spec.dtype, data, &mut values);
+        }
+        Ok(Some(values))
+    }
+
+    pub fn required_values(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        self.values(name, shape)?.ok_or_else(|| err!("tensor {name} is missing"))
+    }
+
+    pub fn vector(&self, name: &str, len: usize) -> Result<Option<Vector>> {
+        Ok(self.values(name, &[len])?.map(|values| values[..].into()))
+    }
+
+    pub fn norm(&self, name: &str, width: usize) -> Result<Norm> {
+        let weight = self.required_values(&format!("{name}.weight"), &[width])?;
+        let bias = self.vector(&format!("{name}.bias"), width)?;
+        Ok(Norm { weight: Some(weight[..].into()), bias, ..self.bare_norm(width) })
+    }
+
+    pub fn bare_norm(&self, width: usize) -> Norm {
+        Norm { kind: self.arch.norm, width, weight: None, bias: None, eps: self.eps }
+    }
+
+    /// `count` matrices stacked in one tensor, each with its own scale and bias if the file has them.
+    pub fn linears(&self, name: &str, cols: usize, rows: usize, count: usize) -> Result<Vec<Linear>> {
+        let stack = self.weight(name, &[cols, rows, count])?;
+        let rows = stack.rows / count;
+        let scales = self.values(&format!("{name}.scale"), &[count])?;
+        let biases = self.values(&format!("{name}.bias"), &[rows, count])?;
+        let linear = |index: usize| Linear {
+            weight: self.adaptable(stack.slice(index * rows..(index + 1) * rows)),
+            scale: scales.as_ref().map_or(1.0, |scales| scales[index]),
+            bias: biases.as_ref().map(|biases| biases[index * rows..][..rows].into()),
+        };
+        Ok((0..count).map(linear).collect())
+    }
+
+    pub fn linear(&self, name: &str, cols: usize, rows: usize) -> Result<Linear> {
+        Ok(self.linears(name, cols, rows, 1)?.swap_remove(0))
+    }
+
+    pub fn optional_linear(&self, name: &str, cols: usize, rows: usize) -> Result<Option<Linear>> {
+        self.has(name).then(|| self.linear(name, cols, rows)).transpose()
+    }
+
+    /// Cuts a fused matrix into consecutive parts with these numbers of rows.
+    pub fn split<const N: usize>(&self, fused: &Linear, rows: [usize; N]) -> [Linear; N] {
+        let mut start = 0;
+        rows.map(|len| {
+            let rows: Range<usize> = start..start + len;
+            start = rows.end;
+            let bias = fused.bias.as_ref().map(|bias| bias[rows.clone()].into());
+            Linear { weight: self.adaptable(fused.weight.slice(rows)), scale: fused.scale, bias }
+        })
+    }
+
+    pub fn adaptable(&self, weight: Weight) -> Weight {
+        self.adaptable.borrow_mut().push(weight.clone());
+        weight
+    }
+
+    /// Refuses a file with a tensor that would have changed the result, and gives the adaptable weights.
+    pub fn finish(self, is_spare: impl Fn(&str) -> bool) -> Result<Vec<Weight>> {
+        let used = self.used.into_inner();
+        let mut names = self.files.tensors.iter().map(|tensor| tensor.spec.name.as_str());
+        if let Some(name) = names.find(|name| !used.contains(name) && !is_spare(name)) {
+            bail!("tensor {name} is not supported in a {} model", self.arch.name);
+        }
+        Ok(self.adaptable.into_inner())
+    }
+}

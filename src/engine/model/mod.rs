@@ -1,0 +1,193 @@
+//! Loading: from GGUF keys and tensors to a [`Spec`].
+
+mod arch;
+mod build;
+mod files;
+pub mod spec;
+mod weight;
+
+pub use arch::{ARCHITECTURES, Architecture};
+pub use files::{Files, Source, Tensor};
+pub use spec::{Pooling, RopeScaling, Spec};
+pub use weight::{Vector, Weight, WeightId};
+
+use hearth_base::gguf::{Metadata, Value};
+use hearth_base::sys::Residency;
+use hearth_base::{During, Result, ensure, err, info, warn};
+use hearth_text::vocab::Vocab;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
+
+/// How much of a model is loaded.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Depth {
+    /// The vocabulary, whatever the architecture.
+    Vocab,
+    /// Also the shapes, from a file that may lack its data.
+    Header,
+    /// Also checks that the data is there. Contexts report their sizes but cannot decode.
+    Shapes,
+    #[default]
+    Weights,
+}
+
+/// What the caller wants on a GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Offload {
+    /// `None` is as many as fit. For a sparse model, anything but zero enables placement.
+    pub layers: Option<usize>,
+    pub device: usize,
+}
+
+impl Offload {
+    pub const CPU_ONLY: Self = Self { layers: Some(0), device: 0 };
+}
+
+impl Default for Offload {
+    fn default() -> Self {
+        Self { layers: None, device: 0 }
+    }
+}
+
+#[derive(Default)]
+pub struct LoadOptions<'a> {
+    pub depth: Depth,
+    pub residency: Residency,
+    /// Pin the weights in RAM. A refusal is only a warning.
+    pub lock: bool,
+    /// Refuse weights that are NaN or infinite.
+    pub check_tensors: bool,
+    pub offload: Offload,
+    /// Replace or add metadata.
+    pub overrides: Vec<(String, Value)>,
+    /// Told the share loaded so far, from 0 to 1; returning false cancels.
+    pub progress: Option<&'a mut dyn FnMut(f32) -> bool>,
+}
+
+/// A loaded model. Any number of contexts can share it, on any threads.
+pub struct Model {
+    files: Files,
+    vocab: Arc<Vocab>,
+    spec: Option<Spec>,
+    /// Every matrix that a [`spec::Linear`] uses, which is what an adapter can change.
+    adaptable: Vec<Weight>,
+    depth: Depth,
+    offload: Offload,
+    pub(crate) load_started: Instant,
+}
+
+impl Model {
+    pub fn open(path: impl AsRef<Path>) -> Result<Arc<Self>> {
+        Self::load(Source::Path(path.as_ref()), LoadOptions::default())
+    }
+
+    pub fn load(source: Source<'_>, options: LoadOptions<'_>) -> Result<Arc<Self>> {
+        let load_started = Instant::now();
+        let LoadOptions { depth, residency, lock, check_tensors, offload, overrides, mut progress } = options;
+        let mut report = |share: f32| {
+            ensure!(progress.as_mut().is_none_or(|progress| progress(share)), "loading was cancelled");
+            Ok(())
+        };
+        let mut files = Files::open(source, matches!(depth, Depth::Shapes | Depth::Weights))?;
+        for (key, value) in overrides {
+            info!("metadata override: {key} = {value}");
+            files.metadata.set(&key, value);
+        }
+        let name = files.path.as_deref().map_or_else(|| "model".to_owned(), |path| path.display().to_string());
+
+        // Everything that can be wrong with the file is found before the slow part.
+        let mut built = (depth != Depth::Vocab).then(|| build::spec(&files)).transpose().during(|| &name)?;
+        let vocab = Vocab::from_metadata(&files.metadata).during(|| &name)?;
+        if let Some((spec, _)) = &built {
+            let (tokens, rows) = (vocab.len(), spec.vocab_size);
+            ensure!(tokens == 0 || tokens == rows, "{name}: the vocabulary has {tokens} tokens but token_embd has {rows}");
+        }
+        if depth == Depth::Weights {
+            report(0.0)?;
+            files.fetch(residency, &mut report)?;
+            if residency == Residency::Copied {
+                built = Some(build::spec(&files).during(|| &name)?);
+            }
+            if check_tensors {
+                let mut weights = files.tensors.iter().filter(|tensor| tensor.spec.dtype.is_weight());
+                weights.try_for_each(Tensor::check_values).during(|| &name)?;
+            }
+            if lock && let Err(cause) = files.lock() {
+                warn!("{cause}; raise the limit with 'ulimit -l'");
+            }
+            report(1.0)?;
+        }
+        let (spec, adaptable) = built.map_or((None, Vec::new()), |(spec, adaptable)| (Some(spec), adaptable));
+        let model = Self { files, vocab: Arc::new(vocab), spec, adaptable, depth, offload, load_started };
+        if let Some(spec) = model.spec.as_ref().filter(|_| depth == Depth::Weights) {
+            info!(
+                "loaded {name}: {} {}, {} layers, {} parameters, {:.1} MiB",
+                if spec.is_sparse() { "sparse" } else { "dense" },
+                model.architecture(),
+                spec.layers.len(),
+                model.size_label(),
+                model.bytes() as f64 / f64::from(1 << 20),
+            );
+        }
+        Ok(Arc::new(model))
+    }
+
+    pub fn vocab(&self) -> &Arc<Vocab> {
+        &self.vocab
+    }
+
+    /// `None` when only the vocabulary was loaded.
+    pub fn spec(&self) -> Option<&Spec> {
+        self.spec.as_ref()
+    }
+
+    /// The spec of a model that can compute.
+    pub(crate) fn runnable(&self) -> Result<&Spec> {
+        let spec = self.spec.as_ref().filter(|_| self.depth == Depth::Weights);
+        spec.ok_or_else(|| err!("the model was loaded without its weights"))
+    }
+
+    pub fn files(&self) -> &Files {
+        &self.files
+    }
+
+    /// The file's metadata, with the overrides applied.
+    pub fn metadata(&self) -> &Metadata {
+        &self.files.metadata
+    }
+
+    pub fn depth(&self) -> Depth {
+        self.depth
+    }
+
+    pub fn offload(&self) -> Offload {
+        self.offload
+    }
+
+    pub fn architecture(&self) -> &str {
+        self.metadata().text("general.architecture").ok().flatten().unwrap_or("unknown")
+    }
+
+    pub fn parameters(&self) -> u64 {
+        self.files.tensors.iter().fold(0, |sum, tensor| sum.saturating_add(tensor.spec.elements() as u64))
+    }
+
+    /// The size of all tensors.
+    pub fn bytes(&self) -> u64 {
+        self.files.tensors.iter().fold(0, |sum, tensor| sum.saturating_add(tensor.bytes() as u64))
+    }
+
+    /// The number of parameters in short, such as `135M` or `6.7B`.
+    pub fn size_label(&self) -> String {
+        match self.parameters() as f64 {
+            count if count >= 1e9 => format!("{:.1}B", count / 1e9),
+            count if count >= 1e6 => format!("{:.0}M", count / 1e6),
+            count => format!("{:.0}K", count / 1e3),
+        }
+    }
+
+    pub(crate) fn adaptable(&self) -> &[Weight] {
+        &self.adaptable
+    }
+}
