@@ -29,7 +29,8 @@ impl Lora {
     pub fn load(model: &Arc<Model>, source: Source<'_>) -> Result<Arc<Self>> {
         let spec = model.spec().ok_or_else(|| err!("the model was loaded without its weights"))?;
         let mut files = Files::open(source, true)?;
-        let expected = [("general.type", "adapter"), ("adapter.type", "lora"), ("general.architecture", model.architecture())];
+        let expected =
+            [("general.type", "adapter"), ("adapter.type", "lora"), ("general.architecture", model.architecture())];
         for (key, expected) in expected {
             let found = files.metadata.text(key)?.unwrap_or("");
             ensure!(found == expected, "the adapter's {key} should be '{expected}', but is '{found:.60}'");
@@ -48,7 +49,8 @@ impl Lora {
                 continue;
             };
             let half = |half: &str| {
-                let tensor = files.tensor(&format!("{base}.{half}")).ok_or_else(|| err!("the adapter lacks {base}.{half}"))?;
+                let tensor =
+                    files.tensor(&format!("{base}.{half}")).ok_or_else(|| err!("the adapter lacks {base}.{half}"))?;
                 let usable = tensor.spec.dtype.is_weight() && tensor.spec.elements() > 0;
                 ensure!(usable, "{base}.{half} is empty or has the unsupported type {}", tensor.spec.dtype);
                 Ok::<_, hearth_base::Error>(Weight::new(tensor))
@@ -74,7 +76,8 @@ impl Lora {
             }
             for part in parts {
                 let matrix = part.first_row / (whole.rows / stacked);
-                let (down, up) = (a.slice(matrix * rank..(matrix + 1) * rank), b.slice(part.first_row..part.first_row + part.rows));
+                let (down, up) =
+                    (a.slice(matrix * rank..(matrix + 1) * rank), b.slice(part.first_row..part.first_row + part.rows));
                 deltas.insert(part.id, delta(down, up));
             }
         }

@@ -130,12 +130,17 @@ impl Batch {
                     Some(_) => {}
                     None => {
                         if let Some((_, stored)) = span(seq).filter(|&(_, stored)| stored != pos - 1) {
-                            bail!("positions must be consecutive, but sequence {seq} ends at {stored} and the batch resumes it at {pos}");
+                            bail!(
+                                "positions must be consecutive, but sequence {seq} ends at {stored} and the batch resumes it at {pos}"
+                            );
                         }
                     }
                 }
                 if seq != first && seqs != previous_seqs {
-                    ensure!(span(seq) == span(first), "sequences {first} and {seq} share token {index} but have diverged");
+                    ensure!(
+                        span(seq) == span(first),
+                        "sequences {first} and {seq} share token {index} but have diverged"
+                    );
                 }
             }
             previous_seqs = seqs;
@@ -147,7 +152,10 @@ impl Batch {
         match self.entries[index].input {
             Input::Token(token) => {
                 let size = limits.vocab_size;
-                ensure!(usize::try_from(token).is_ok_and(|id| id < size), "token {index} has id {token}; the vocabulary has {size}");
+                ensure!(
+                    usize::try_from(token).is_ok_and(|id| id < size),
+                    "token {index} has id {token}; the vocabulary has {size}"
+                );
             }
             Input::Embedding(start) => {
                 let whole = self.embeddings.len().saturating_sub(start) >= limits.width;

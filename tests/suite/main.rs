@@ -3,3 +3,11 @@
 mod hub;
 mod quantize;
 mod synth;
+mod adapters;
+mod decoding;
+mod harness;
+mod loading;
+mod powerinfer;
+mod sequences;
+mod state;
+mod tiny;

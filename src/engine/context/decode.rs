@@ -75,7 +75,14 @@ impl Context {
         self.process(spec, stack, true, batch, Request { logits: false, embeddings: true, all: true })
     }
 
-    fn process(&mut self, spec: &Spec, stack: &Stack, encodes: bool, batch: &Batch, request: Request) -> Result<(), DecodeError> {
+    fn process(
+        &mut self,
+        spec: &Spec,
+        stack: &Stack,
+        encodes: bool,
+        batch: &Batch,
+        request: Request,
+    ) -> Result<(), DecodeError> {
         let started = Instant::now();
         self.outputs.prepare(spec, &batch.entries, request).map_err(DecodeError::Failed)?;
         let single = batch.entries.len() == 1;
@@ -117,7 +124,8 @@ impl Context {
 
         // A recurrent state cannot be rolled back, so its steps are only aborted before their first layer.
         let (callback, mut may_abort, recurrent) = (&mut self.abort, true, self.memory.recurrent.is_some());
-        let mut abort = || std::mem::replace(&mut may_abort, !recurrent) && callback.as_mut().is_some_and(|abort| abort());
+        let mut abort =
+            || std::mem::replace(&mut may_abort, !recurrent) && callback.as_mut().is_some_and(|abort| abort());
         let pass = Pass {
             spec: job.spec,
             stack: job.stack,
@@ -177,7 +185,13 @@ struct Job<'a> {
 
 fn limits(spec: &Spec, entries: usize, sequences: usize) -> Limits {
     let learned = spec.embedding.positions.as_ref().map(|(table, first)| table.rows.saturating_sub(*first) as Pos);
-    Limits { entries, sequences, vocab_size: spec.vocab_size, width: spec.width, positions: learned.unwrap_or(Pos::MAX) }
+    Limits {
+        entries,
+        sequences,
+        vocab_size: spec.vocab_size,
+        width: spec.width,
+        positions: learned.unwrap_or(Pos::MAX),
+    }
 }
 
 fn check_room(cells: &Cells, entries: &[Entry]) -> Result<()> {
@@ -185,11 +199,17 @@ fn check_room(cells: &Cells, entries: &[Entry]) -> Result<()> {
     for entry in entries {
         let mut seqs = entry.seqs.iter();
         needed[cells.stream(seqs.next().unwrap_or(0))] += 1;
-        hearth_base::ensure!(cells.is_shared() || seqs.next().is_none(), "only a unified cache can hold a token of several sequences");
+        hearth_base::ensure!(
+            cells.is_shared() || seqs.next().is_none(),
+            "only a unified cache can hold a token of several sequences"
+        );
     }
     for (stream, &needed) in needed.iter().enumerate().filter(|&(_, &needed)| needed > 0) {
         let room = cells.room(stream);
-        hearth_base::ensure!(needed as usize <= room, "the cache has room for {room} more tokens, but the batch needs {needed}");
+        hearth_base::ensure!(
+            needed as usize <= room,
+            "the cache has room for {room} more tokens, but the batch needs {needed}"
+        );
     }
     Ok(())
 }

@@ -81,7 +81,10 @@ impl Context {
                 warn!("a sequence may hold {length} tokens, but the model was trained on {trained}");
             }
             let mebibytes = capacity.bytes(spec) as f64 / f64::from(1 << 20);
-            info!("context of {} tokens for {} sequences; caches of {mebibytes:.1} MiB", options.context, options.sequences);
+            info!(
+                "context of {} tokens for {} sequences; caches of {mebibytes:.1} MiB",
+                options.context, options.sequences
+            );
             Ok::<_, hearth_base::Error>(executor)
         });
         Ok(Self {

@@ -68,7 +68,11 @@ impl ContextOptions {
     /// Fills in what was left to the model, and rounds the sizes. `spec` is `None` for a bare vocabulary.
     pub(super) fn resolved(mut self, spec: Option<&Spec>) -> Result<Self> {
         self.sequences = self.sequences.max(1);
-        ensure!(self.sequences <= MAX_SEQUENCES, "{} sequences were asked for; the limit is {MAX_SEQUENCES}", self.sequences);
+        ensure!(
+            self.sequences <= MAX_SEQUENCES,
+            "{} sequences were asked for; the limit is {MAX_SEQUENCES}",
+            self.sequences
+        );
         ensure!(self.batch > 0 || self.step > 0, "the batch size and the step size cannot both be zero");
         for dtype in [self.key_type, self.value_type] {
             ensure!(CACHE_TYPES.contains(&dtype), "a {dtype} cache is not supported; use one of {CACHE_TYPES:?}");
@@ -76,11 +80,16 @@ impl ContextOptions {
         if self.context == 0 {
             self.context = spec.map_or(0, |spec| spec.context_length);
         }
-        ensure!((1..=MAX_CONTEXT).contains(&self.context), "a context of {} tokens is outside 1 to {MAX_CONTEXT}", self.context);
+        ensure!(
+            (1..=MAX_CONTEXT).contains(&self.context),
+            "a context of {} tokens is outside 1 to {MAX_CONTEXT}",
+            self.context
+        );
         let causal = *self.causal.get_or_insert(spec.is_none_or(|spec| spec.causal));
         self.pooling.get_or_insert(spec.map_or(Pooling::None, |spec| spec.pooling));
 
-        self.batch = if self.batch == 0 { self.step } else { self.batch }.min(if causal { self.context } else { MAX_CONTEXT });
+        self.batch =
+            if self.batch == 0 { self.step } else { self.batch }.min(if causal { self.context } else { MAX_CONTEXT });
         self.step = if self.step == 0 { self.batch } else { self.step.min(self.batch) };
         let share = self.context.next_multiple_of(CONTEXT_UNIT) / self.streams();
         self.context = share.next_multiple_of(CONTEXT_UNIT) * self.streams();
@@ -99,7 +108,11 @@ impl ContextOptions {
     pub(super) fn capacity(&self, spec: Option<&Spec>) -> Capacity {
         Capacity {
             cells: if spec.is_some_and(|spec| spec.decoder.is_some()) { self.context } else { 0 },
-            encoded_cells: if spec.is_some_and(|spec| spec.encoder.is_some()) { self.step.next_multiple_of(64) } else { 0 },
+            encoded_cells: if spec.is_some_and(|spec| spec.encoder.is_some()) {
+                self.step.next_multiple_of(64)
+            } else {
+                0
+            },
             sequences: self.sequences,
             sequence_length: self.sequence_length(),
             step_tokens: self.step,

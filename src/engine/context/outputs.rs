@@ -86,7 +86,9 @@ impl Outputs {
     fn row(&self, index: isize) -> Result<usize> {
         let count = self.count;
         let Ok(entry) = usize::try_from(index) else {
-            return count.checked_add_signed(index).ok_or_else(|| err!("there is no output {index}: the last decode made {count}"));
+            return count
+                .checked_add_signed(index)
+                .ok_or_else(|| err!("there is no output {index}: the last decode made {count}"));
         };
         ensure!(entry < self.rows.len(), "there is no token {entry}: the last decode had {}", self.rows.len());
         self.rows[entry].ok_or_else(|| err!("token {entry} of the last decode did not ask for output"))

@@ -16,7 +16,11 @@ impl Context {
 
     /// Sequences are numbered below this. One stream can lend its cells to any number, even one that cannot decode.
     pub(super) fn sequence_limit(&self) -> usize {
-        if self.memory.cells.is_shared() && self.memory.recurrent.is_none() { MAX_SEQUENCES } else { self.options.sequences }
+        if self.memory.cells.is_shared() && self.memory.recurrent.is_none() {
+            MAX_SEQUENCES
+        } else {
+            self.options.sequences
+        }
     }
 
     pub(super) fn check_sequence(&self, seq: usize) -> Result<()> {
@@ -72,7 +76,8 @@ impl Context {
             let sources: Vec<usize> = cells.of(from).filter(|&cell| range.contains(&cells.positions()[cell])).collect();
             let place = |cell: usize| Some((cell, cells.insert(cells.positions()[cell], SeqSet::of(to))?));
             let moves: Option<Vec<_>> = sources.into_iter().map(place).collect();
-            let copied = moves.ok_or_else(|| err!("the cache is full")).and_then(|moves| executor.copy_cells(spec, &moves));
+            let copied =
+                moves.ok_or_else(|| err!("the cache is full")).and_then(|moves| executor.copy_cells(spec, &moves));
             copied.inspect_err(|_| cells.remove(to, &EVERYTHING))?;
         }
         if self.memory.recurrent.is_some() {
@@ -89,7 +94,9 @@ impl Context {
     pub fn keep(&mut self, seq: usize) -> Result<()> {
         self.check_sequence(seq)?;
         let shared = self.memory.cells.is_shared();
-        (0..MAX_SEQUENCES).filter(|&other| shared && other != seq).for_each(|other| self.memory.remove(other, &EVERYTHING));
+        (0..MAX_SEQUENCES)
+            .filter(|&other| shared && other != seq)
+            .for_each(|other| self.memory.remove(other, &EVERYTHING));
         Ok(())
     }
 

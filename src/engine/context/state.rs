@@ -86,7 +86,13 @@ impl Context {
     fn layout(&self, spec: &Spec) -> u64 {
         let caches = spec.caches.iter().filter(|cache| REGIONS.contains(&cache.region)).flat_map(|cache| {
             let shape = self.capacity.kv_shape(cache);
-            [shape.kv_heads, shape.key_dim, shape.value_dim, shape.key_type.id() as usize, shape.value_type.id() as usize]
+            [
+                shape.kv_heads,
+                shape.key_dim,
+                shape.value_dim,
+                shape.key_type.id() as usize,
+                shape.value_type.id() as usize,
+            ]
         });
         let sizes = caches.chain(state_lens(spec)).flat_map(|size| (size as u64).to_le_bytes());
         let mix = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3);
@@ -146,18 +152,23 @@ impl Context {
         ensure!(input.word()? == scope.kind().0, "the state is not of {}", scope.kind().1);
         let same_layout = input.take(8)? == self.layout(spec).to_le_bytes();
         ensure!(same_layout, "the state was saved with another model or another cache type");
-        let regions = [self.parse_cells(spec, REGIONS[0], scope, &mut input)?, self.parse_cells(spec, REGIONS[1], scope, &mut input)?];
+        let regions = [
+            self.parse_cells(spec, REGIONS[0], scope, &mut input)?,
+            self.parse_cells(spec, REGIONS[1], scope, &mut input)?,
+        ];
         let mut states = Vec::new();
         for _ in 0..input.word()? {
             let (seq, pos) = (input.word()? as usize, input.position()?);
             let seq = scope.seq().unwrap_or(seq);
-            let fits = self.memory.recurrent.as_ref().is_some_and(|slots| seq < slots.len() && states.len() < slots.len());
+            let fits =
+                self.memory.recurrent.as_ref().is_some_and(|slots| seq < slots.len() && states.len() < slots.len());
             ensure!(fits, "the state has sequence {seq}, which this context lacks");
             states.push((seq, pos, input.take(4 * state_lens(spec).sum::<usize>())?));
         }
 
         self.forget(scope);
-        let written = REGIONS.into_iter().zip(&regions).try_for_each(|(region, saved)| self.write_cells(spec, region, saved));
+        let written =
+            REGIONS.into_iter().zip(&regions).try_for_each(|(region, saved)| self.write_cells(spec, region, saved));
         written.inspect_err(|_| self.forget(scope))?;
         for (seq, pos, bytes) in states {
             let mut input = Input(bytes);
@@ -185,7 +196,13 @@ impl Context {
     }
 
     /// Parses a region, and checks that it will fit once `scope` is forgotten.
-    fn parse_cells<'a>(&self, spec: &Spec, region: Region, scope: StateScope, input: &mut Input<'a>) -> Result<SavedCells<'a>> {
+    fn parse_cells<'a>(
+        &self,
+        spec: &Spec,
+        region: Region,
+        scope: StateScope,
+        input: &mut Input<'a>,
+    ) -> Result<SavedCells<'a>> {
         let (count, target) = (input.word()? as usize, self.cells(region));
         let mut table = Input(input.take(count.saturating_mul(CELL_BYTES))?);
         let (mut cells, mut needed) = (Vec::new(), [0; MAX_SEQUENCES]);
@@ -198,12 +215,19 @@ impl Context {
             let owners = scope.seq().map_or(owners, SeqSet::of);
             ensure!(owners.first().is_some(), "the state is damaged: a token belongs to no sequence");
             owners.iter().filter(|_| region == Region::Sequences).try_for_each(|seq| self.check_sequence(seq))?;
-            owners.iter().map(|seq| target.stream(seq)).collect::<SeqSet>().iter().for_each(|stream| needed[stream] += 1);
+            owners
+                .iter()
+                .map(|seq| target.stream(seq))
+                .collect::<SeqSet>()
+                .iter()
+                .for_each(|stream| needed[stream] += 1);
             cells.push((pos, owners));
         }
         let room = match scope {
             StateScope::Context => target.per_stream(),
-            StateScope::Sequence(seq) => target.room(seq) + target.of(seq).filter(|&cell| target.owners(cell) == SeqSet::of(seq)).count(),
+            StateScope::Sequence(seq) => {
+                target.room(seq) + target.of(seq).filter(|&cell| target.owners(cell) == SeqSet::of(seq)).count()
+            }
             StateScope::Checkpoint(_) => 0,
         };
         if let Some(needed) = needed.into_iter().find(|&needed| needed > room) {
@@ -242,7 +266,12 @@ impl Context {
     }
 
     /// Restores a state file that holds at most `max_tokens`, and returns its tokens and its size.
-    pub fn restore_state_file(&mut self, scope: StateScope, path: &Path, max_tokens: usize) -> Result<(Vec<Token>, usize)> {
+    pub fn restore_state_file(
+        &mut self,
+        scope: StateScope,
+        path: &Path,
+        max_tokens: usize,
+    ) -> Result<(Vec<Token>, usize)> {
         let bytes = Mapping::open(path)?;
         let mut restore = || {
             let mut input = Input(&bytes);

@@ -108,7 +108,8 @@ impl Executor {
         };
         let caches = spec.caches.iter().map(cache).collect::<Result<_>>()?;
         let states = state_lens(spec).map(|len| Buffer::zeroed(len.saturating_mul(capacity.sequences)));
-        let rotaries = spec.ropes.iter().map(|each| Rotary::new(each, &spec.rope_training, rope, capacity.sequence_length));
+        let rotaries =
+            spec.ropes.iter().map(|each| Rotary::new(each, &spec.rope_training, rope, capacity.sequence_length));
         Ok(Self {
             pool,
             host: cpu::Host::new(caches, states.collect::<Result<_>>()?),
@@ -121,7 +122,10 @@ impl Executor {
     /// Fills in the step's rotations, once its positions are known.
     pub fn rotate(&self, step: &mut Step) -> Result<()> {
         step.rotations.resize_with(self.rotaries.len(), Default::default);
-        self.rotaries.iter().zip(&mut step.rotations).try_for_each(|(rotary, table)| rotary.fill(&step.positions, table))
+        self.rotaries
+            .iter()
+            .zip(&mut step.rotations)
+            .try_for_each(|(rotary, table)| rotary.fill(&step.positions, table))
     }
 
     /// Enters the thread pool for one step, and counts what `pass` does there.
@@ -156,7 +160,8 @@ impl Executor {
 
     /// Copies `(from, to)` cells in every cache of the sequences.
     pub fn copy_cells(&mut self, spec: &Spec, moves: &[(usize, usize)]) -> Result<()> {
-        for (cache, _) in self.host.caches.iter_mut().zip(&spec.caches).filter(|(_, of)| of.region == Region::Sequences) {
+        for (cache, _) in self.host.caches.iter_mut().zip(&spec.caches).filter(|(_, of)| of.region == Region::Sequences)
+        {
             moves.iter().for_each(|&(from, to)| cache.copy_cell(from, to));
         }
         Ok(())

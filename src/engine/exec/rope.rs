@@ -52,16 +52,26 @@ impl Rotary {
         let pair_that_turns = |turns: f32| half as f64 * (context / (TAU * f64::from(turns))).log(base);
         let first = pair_that_turns(options.yarn_fast_turns.unwrap_or(32.0)).floor().max(0.0);
         let last = pair_that_turns(options.yarn_slow_turns.unwrap_or(1.0)).ceil().min(rope.dims as f64 - 1.0);
-        let divisors = if sequence_length > trained.original_context { &rope.long_factors } else { &rope.short_factors };
+        let divisors =
+            if sequence_length > trained.original_context { &rope.long_factors } else { &rope.short_factors };
         let frequency = |pair: usize| {
             if rope.sections.is_some_and(|sections| !follows_text(pair, sections)) {
                 return 0.0;
             }
-            let natural = base.powf(-(pair as f64) / half as f64) / divisors.as_ref().map_or(1.0, |by| f64::from(by[pair]));
-            let unscaled = if mix == 0.0 { 0.0 } else { mix * (1.0 - ((pair as f64 - first) / (last - first).max(0.001)).clamp(0.0, 1.0)) };
+            let natural =
+                base.powf(-(pair as f64) / half as f64) / divisors.as_ref().map_or(1.0, |by| f64::from(by[pair]));
+            let unscaled = if mix == 0.0 {
+                0.0
+            } else {
+                mix * (1.0 - ((pair as f64 - first) / (last - first).max(0.001)).clamp(0.0, 1.0))
+            };
             natural * (unscaled + (1.0 - unscaled) * scale)
         };
-        Self { frequencies: (0..half).map(frequency).collect(), magnitude: magnitude * trained.magnitude, pairs: rope.pairs }
+        Self {
+            frequencies: (0..half).map(frequency).collect(),
+            magnitude: magnitude * trained.magnitude,
+            pairs: rope.pairs,
+        }
     }
 
     fn turn(&self, distance: Pos, magnitude: f32, table: &mut [[f32; 2]]) {

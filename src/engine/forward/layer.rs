@@ -96,7 +96,13 @@ fn leave<'a, B>(ops: &mut impl Ops<'a>, block: &Block<B>, result: Reg) -> Result
 }
 
 /// With `key_value` the tokens are stored first; without, the cache already holds what they attend to.
-fn attention<'a>(ops: &mut impl Ops<'a>, dst: Reg, src: Reg, body: &Attention, key_value: Option<&KeyValue>) -> Result<()> {
+fn attention<'a>(
+    ops: &mut impl Ops<'a>,
+    dst: Reg,
+    src: Reg,
+    body: &Attention,
+    key_value: Option<&KeyValue>,
+) -> Result<()> {
     let query = (&body.query, if body.gated { Reg::Spare } else { Reg::Query });
     match key_value {
         Some(KeyValue { key, value, .. }) => ops.linear(src, &[query, (key, Reg::Key), (value, Reg::Value)])?,
@@ -123,7 +129,10 @@ fn attention<'a>(ops: &mut impl Ops<'a>, dst: Reg, src: Reg, body: &Attention, k
 }
 
 fn delta_net<'a>(ops: &mut impl Ops<'a>, layer: usize, dst: Reg, src: Reg, net: &DeltaNet) -> Result<()> {
-    ops.linear(src, &[(&net.input, Reg::Query), (&net.gate, Reg::Gate), (&net.strength, Reg::Key), (&net.decay, Reg::Value)])?;
+    ops.linear(
+        src,
+        &[(&net.input, Reg::Query), (&net.gate, Reg::Gate), (&net.strength, Reg::Key), (&net.decay, Reg::Value)],
+    )?;
     ops.delta_net(layer, net)?;
     ops.norm(Reg::Mixed, Reg::Mixed, &net.norm)?;
     ops.activate(Reg::Gate, Some(Reg::Mixed), Gating::Plain(Activation::Silu))?;

@@ -49,7 +49,8 @@ pub fn run(cpu: &mut Cpu<'_>, pass: Pass<'_>) -> Result<bool> {
         offer_to_decoder(cpu, spec, result)?;
     }
     if let Some(out) = pass.embeddings {
-        let projected = spec.projection.as_ref().map(|linear| cpu.linear(result, &[(linear, Reg::Out)]).map(|()| Reg::Out));
+        let projected =
+            spec.projection.as_ref().map(|linear| cpu.linear(result, &[(linear, Reg::Out)]).map(|()| Reg::Out));
         out.copy_from_slice(cpu.values(projected.unwrap_or(Ok(result))?));
     }
     if let (Some(out), Some(head)) = (pass.logits, &spec.head) {

@@ -198,7 +198,13 @@ pub const ARCHITECTURES: &[Architecture] = &[
     Architecture { name: "qwen3moe", ..QWEN3 },
     Architecture {
         name: "smallthinker",
-        windows: Some(Windows { period: 4, unrotated_first: true, shared_rope: true, size: Some(4096), ..GEMMA_WINDOWS }),
+        windows: Some(Windows {
+            period: 4,
+            unrotated_first: true,
+            shared_rope: true,
+            size: Some(4096),
+            ..GEMMA_WINDOWS
+        }),
         gating: Gating::Plain(Relu),
         routing: Routing::Early,
         ..QWEN2

@@ -111,7 +111,12 @@ impl Files {
         let content = bytes.get(offset..).unwrap_or_default();
         let gguf = if whole { Gguf::parse(content)? } else { Gguf::parse_header(content)? };
         let (number, expected) = (gguf.metadata.int::<u16>("split.no")?.map_or(0, usize::from), self.parts.len());
-        ensure!(number == expected, "this is part {} of a split model, where part {} belongs", number + 1, expected + 1);
+        ensure!(
+            number == expected,
+            "this is part {} of a split model, where part {} belongs",
+            number + 1,
+            expected + 1
+        );
         for tensor in gguf.tensors {
             let name = tensor.spec.name.clone();
             ensure!(!self.positions.contains_key(&name), "tensor {name} is in two parts");

@@ -101,7 +101,10 @@ impl Model {
         let vocab = Vocab::from_metadata(&files.metadata).during(|| &name)?;
         if let Some((spec, _)) = &built {
             let (tokens, rows) = (vocab.len(), spec.vocab_size);
-            ensure!(tokens == 0 || tokens == rows, "{name}: the vocabulary has {tokens} tokens but token_embd has {rows}");
+            ensure!(
+                tokens == 0 || tokens == rows,
+                "{name}: the vocabulary has {tokens} tokens but token_embd has {rows}"
+            );
         }
         if depth == Depth::Weights {
             report(0.0)?;

@@ -35,7 +35,8 @@ impl Cpu<'_> {
                 for (index, token) in run.tokens.clone().enumerate() {
                     let part = |index_in_row: usize| &convolved.row(index)[index_in_row * dim..][..dim];
                     let shared = head % net.key_heads;
-                    let (query, key, value) = (part(shared), part(net.key_heads + shared), part(2 * net.key_heads + head));
+                    let (query, key, value) =
+                        (part(shared), part(net.key_heads + shared), part(2 * net.key_heads + head));
                     let strength = 1.0 / (1.0 + (-strengths.row(token)[head]).exp());
                     let keep = (softplus(decays.row(token)[head]) * net.decay_rate[head]).exp();
                     kernels::scale(state, keep);

@@ -39,7 +39,8 @@ impl Cpu<'_> {
     pub(super) fn run_fused_ffn(&mut self, dst: Reg, src: Reg, ffn: &DenseFfn) -> Result<bool> {
         let neurons = (self.host.registers[src].count * ffn.up.weight.rows) as u64;
         self.work.neurons += neurons;
-        let plain_gate = ffn.gate.as_ref().is_none_or(|gate| gate.scale == 1.0 && gate.bias.is_none() && ffn.up.bias.is_none());
+        let plain_gate =
+            ffn.gate.as_ref().is_none_or(|gate| gate.scale == 1.0 && gate.bias.is_none() && ffn.up.bias.is_none());
         if !plain_gate || ffn.up.scale != 1.0 || ffn.gating == Gating::ClampedSwiglu {
             self.work.neurons_computed += neurons;
             return Ok(false);
@@ -63,9 +64,16 @@ impl Cpu<'_> {
     pub(super) fn select_neurons(&mut self, ffn: &SparseFfn) {
         let residual = &self.host.registers[Reg::Residual];
         self.work.neurons += (residual.count * ffn.up.rows) as u64;
-        let Some(predictor) = &ffn.predictor else { return self.host.selection.select_all(residual.count, ffn.up.rows) };
-        let job = kernels::Predictor { fc1: predictor.fc1.matrix(), fc2: predictor.fc2.matrix(), threshold: predictor.threshold };
-        let work = kernels::predict(self.team, &mut self.host.products, &job, residual.values(), &mut self.host.selection);
+        let Some(predictor) = &ffn.predictor else {
+            return self.host.selection.select_all(residual.count, ffn.up.rows);
+        };
+        let job = kernels::Predictor {
+            fc1: predictor.fc1.matrix(),
+            fc2: predictor.fc2.matrix(),
+            threshold: predictor.threshold,
+        };
+        let work =
+            kernels::predict(self.team, &mut self.host.products, &job, residual.values(), &mut self.host.selection);
         self.work.bytes += work.bytes;
     }
 
@@ -81,7 +89,8 @@ impl Cpu<'_> {
         };
         let [out, input] = self.host.registers.many([dst, src]);
         let out = out.shape(input.count, input.width)?;
-        let work = kernels::sparse_ffn(self.team, &mut self.host.products, &job, input.values(), &self.host.selection, out);
+        let work =
+            kernels::sparse_ffn(self.team, &mut self.host.products, &job, input.values(), &self.host.selection, out);
         self.count(work);
         Ok(())
     }
@@ -93,7 +102,11 @@ impl Cpu<'_> {
         routes.try_reserve(scores.count * ffn.used + scores.width)?;
         for token in 0..scores.count {
             let start = routes.len();
-            routes.extend(scores.row(token).iter().enumerate().map(|(expert, &weight)| Route { expert, token, weight }));
+            routes.extend(scores.row(token).iter().enumerate().map(|(expert, &weight)| Route {
+                expert,
+                token,
+                weight,
+            }));
             let best_first = |a: &Route, b: &Route| b.weight.total_cmp(&a.weight).then(a.expert.cmp(&b.expert));
             routes[start..].select_nth_unstable_by(ffn.used - 1, best_first);
             routes.truncate(start + ffn.used);

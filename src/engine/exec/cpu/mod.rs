@@ -63,7 +63,13 @@ impl<'a> Cpu<'a> {
     }
 
     /// Gives a register a shape, and calls `fill(index, row)` for each row.
-    pub fn fill(&mut self, reg: Reg, count: usize, width: usize, fill: impl Fn(usize, &mut [f32]) + Sync) -> Result<()> {
+    pub fn fill(
+        &mut self,
+        reg: Reg,
+        count: usize,
+        width: usize,
+        fill: impl Fn(usize, &mut [f32]) + Sync,
+    ) -> Result<()> {
         self.host.registers[reg].shape(count, width)?;
         self.update(reg, fill);
         Ok(())

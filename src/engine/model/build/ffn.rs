@@ -39,7 +39,9 @@ fn gating(r: &Reader<'_>, default: Gating) -> Result<Gating> {
             ensure!(threshold >= 0.0, "hearth.ffn_activation_threshold is {threshold}, but cannot be negative");
             Gating::Plain(Activation::FatRelu(threshold))
         }
-        Some(other) => bail!("hearth.ffn_activation is '{other:.60}', not one of silu, gelu, relu, relu2, drelu, fatrelu"),
+        Some(other) => {
+            bail!("hearth.ffn_activation is '{other:.60}', not one of silu, gelu, relu, relu2, drelu, fatrelu")
+        }
     })
 }
 
@@ -55,7 +57,8 @@ fn dense(r: &Reader<'_>, site: &Site, suffix: &str, width: usize) -> Result<Dens
         let gate = has_gate(r, &name("gate")).then(|| r.linear(&name("gate"), width, neurons));
         (gate.transpose()?, r.linear(&name("up"), width, neurons)?)
     };
-    let default = if r.arch.gate == Gate::Optional && gate.is_some() { Gating::Plain(Activation::Gelu) } else { r.arch.gating };
+    let default =
+        if r.arch.gate == Gate::Optional && gate.is_some() { Gating::Plain(Activation::Gelu) } else { r.arch.gating };
     Ok(DenseFfn { gate, up, down, gating: gating(r, default)? })
 }
 
@@ -96,7 +99,8 @@ fn experts(r: &Reader<'_>, site: &Site, width: usize) -> Result<ExpertFfn> {
         stack("ffn_gate_exps", width, neurons)?.into_iter().zip(ups).map(Into::into).collect()
     };
     let gating = gating(r, r.arch.gating)?;
-    let experts = gates_and_ups.into_iter().zip(downs).map(|([gate, up], down)| DenseFfn { gate: Some(gate), up, down, gating });
+    let experts =
+        gates_and_ups.into_iter().zip(downs).map(|([gate, up], down)| DenseFfn { gate: Some(gate), up, down, gating });
     let router = r.weight(&site.name("ffn_gate_inp"), &[width, count])?;
     let mut ffn = ExpertFfn {
         router: Linear { bias: r.vector(&site.name("ffn_gate_inp.bias"), count)?, ..r.adaptable(router).into() },

@@ -52,7 +52,11 @@ impl<'a> Mixers<'a> {
         } else {
             !(site.index + 1).is_multiple_of(r.size("full_attention_interval")?.unwrap_or(4))
         };
-        Ok(if recurrent { Mixer::DeltaNet(self.delta_net(site)?.into()) } else { Mixer::Attention(self.attention(site)?.into()) })
+        Ok(if recurrent {
+            Mixer::DeltaNet(self.delta_net(site)?.into())
+        } else {
+            Mixer::Attention(self.attention(site)?.into())
+        })
     }
 
     fn is_windowed(&self, index: usize) -> Result<bool> {
@@ -85,7 +89,8 @@ impl<'a> Mixers<'a> {
         let (r, arch, width) = (self.r, self.r.arch, self.width);
         let windowed = self.is_windowed(site.index)?;
         let heads = self.heads(site, windowed)?;
-        let fills_cache = site.index + r.size("attention.shared_kv_layers")?.unwrap_or(0) < self.depth || arch.windows.is_none();
+        let fills_cache =
+            site.index + r.size("attention.shared_kv_layers")?.unwrap_or(0) < self.depth || arch.windows.is_none();
         let (query, key, value) = self.projections(site, heads)?;
         let head_norm = |name| arch.query_key_norm.then(|| r.norm(&site.name(name), heads.key_dim)).transpose();
         let key_norm = if fills_cache || r.has(&site.name("attn_k_norm")) { head_norm("attn_k_norm")? } else { None };
@@ -109,7 +114,10 @@ impl<'a> Mixers<'a> {
             let value = value.ok_or_else(|| err!("tensor {}.weight is missing", site.name("attn_v")))?;
             Ok(KeyValue { key, value, key_norm, value_norm: arch.value_norm.then(|| r.bare_norm(heads.value_dim)) })
         });
-        ensure!(!arch.gated_attention || heads.key_dim == heads.value_dim, "gated attention needs equal key and value sizes");
+        ensure!(
+            !arch.gated_attention || heads.key_dim == heads.value_dim,
+            "gated attention needs equal key and value sizes"
+        );
         let output = if arch.positions == Positions::Relative { "attn_o" } else { "attn_output" };
         Ok(Attention {
             heads: heads.queries,
@@ -139,7 +147,8 @@ impl<'a> Mixers<'a> {
         let rows = [query_rows, heads.kv * heads.key_dim, heads.kv * heads.value_dim];
         let names = ["attn_q", "attn_k", "attn_v"].map(|name| site.name(name));
         let Some(fused) = r.optional_linear(&site.name("attn_qkv"), width, rows.iter().sum())? else {
-            let (key, value) = (r.optional_linear(&names[1], width, rows[1])?, r.optional_linear(&names[2], width, rows[2])?);
+            let (key, value) =
+                (r.optional_linear(&names[1], width, rows[1])?, r.optional_linear(&names[2], width, rows[2])?);
             return Ok((r.linear(&names[0], width, rows[0])?, key, value));
         };
         let mut parts = r.split(&fused, rows);
@@ -222,7 +231,8 @@ impl<'a> Mixers<'a> {
             return Ok(None);
         }
         let name = site.name("attn_rel_b");
-        let inherited = self.position_bias.clone().filter(|bias| site.index > 0 && bias.len() == heads * (2 * BIAS_REACH + 1));
+        let inherited =
+            self.position_bias.clone().filter(|bias| site.index > 0 && bias.len() == heads * (2 * BIAS_REACH + 1));
         if inherited.is_some() && !self.r.has(&name) {
             return Ok(inherited);
         }
@@ -249,7 +259,9 @@ impl<'a> Mixers<'a> {
         let pair = |fused: &str, names: [&str; 2], rows: [usize; 2]| -> Result<[Linear; 2]> {
             Ok(match r.optional_linear(&site.name(fused), width, rows[0] + rows[1])? {
                 Some(fused) => r.split(&fused, rows),
-                None => [r.linear(&site.name(names[0]), width, rows[0])?, r.linear(&site.name(names[1]), width, rows[1])?],
+                None => {
+                    [r.linear(&site.name(names[0]), width, rows[0])?, r.linear(&site.name(names[1]), width, rows[1])?]
+                }
             })
         };
         let [input, gate] = pair("attn_qkv_gate", ["attn_qkv", "attn_gate"], [channels, values])?;

@@ -35,11 +35,13 @@ pub fn spec(files: &Files) -> Result<(Spec, Vec<Weight>)> {
     let vocab_size = embedding.tokens.rows;
     let mut mixers = Mixers::new(r, width, depth)?;
     let (mut layers, mut stacks) = (Vec::new(), [None, None]);
-    for (side, (prefix, depth)) in stack_depths.into_iter().enumerate().filter_map(|(side, stack)| Some((side, stack?))) {
+    for (side, (prefix, depth)) in stack_depths.into_iter().enumerate().filter_map(|(side, stack)| Some((side, stack?)))
+    {
         ensure!((1..=MAX_LAYERS).contains(&depth), "the model has {depth} layers; the limit is {MAX_LAYERS}");
         let first = layers.len();
         for index in 0..depth {
-            let site = Site { prefix: format!("{prefix}blk.{index}."), index, layer: first + index, encoder: side == 0 };
+            let site =
+                Site { prefix: format!("{prefix}blk.{index}."), index, layer: first + index, encoder: side == 0 };
             layers.push(layer(r, &mut mixers, &site, width, embedding.layer_inputs.as_ref())?);
         }
         let norm = (arch.wiring != Wiring::PostNorm).then(|| r.norm(&format!("{prefix}output_norm"), width));
@@ -64,9 +66,10 @@ pub fn spec(files: &Files) -> Result<(Spec, Vec<Weight>)> {
         layers,
         encoder,
         decoder,
-        decoder_start: files.metadata.int::<i64>(&r.key("decoder_start_token_id"))?.and_then(|id| {
-            crate::Token::try_from(id).ok().filter(|&id| id >= 0 && arch.stacks == Stacks::Both)
-        }),
+        decoder_start: files
+            .metadata
+            .int::<i64>(&r.key("decoder_start_token_id"))?
+            .and_then(|id| crate::Token::try_from(id).ok().filter(|&id| id >= 0 && arch.stacks == Stacks::Both)),
         projection,
         classifier: (classifier.hidden.is_some() || classifier.output.is_some()).then_some(classifier),
         rope_training: mixers.training,
@@ -148,7 +151,13 @@ fn pooling(r: &Reader<'_>) -> Result<Pooling> {
 /// The names of a block's norms: before its body, after its body, and on the residual.
 type NormNames<'a> = [Option<&'a str>; 3];
 
-fn layer(r: &Reader<'_>, mixers: &mut Mixers<'_>, site: &Site, width: usize, inputs: Option<&LayerInputs>) -> Result<Layer> {
+fn layer(
+    r: &Reader<'_>,
+    mixers: &mut Mixers<'_>,
+    site: &Site,
+    width: usize,
+    inputs: Option<&LayerInputs>,
+) -> Result<Layer> {
     fn block<B>(r: &Reader<'_>, site: &Site, width: usize, norms: NormNames<'_>, body: B) -> Result<Block<B>> {
         let [before, after, residual] = norms.map(|name| name.map(|name| r.norm(&site.name(name), width)).transpose());
         Ok(Block { input_norm: before?, body, output_norm: after?, residual_norm: residual? })

@@ -29,7 +29,14 @@ impl<'a> Reader<'a> {
     pub fn new(files: &'a Files) -> Result<Self> {
         let name = files.metadata.text("general.architecture")?;
         let arch = Architecture::named(name.ok_or_else(|| err!("key general.architecture is missing"))?)?;
-        let mut reader = Self { files, arch, eps: 0.0, widest: Cell::default(), used: RefCell::default(), adaptable: RefCell::default() };
+        let mut reader = Self {
+            files,
+            arch,
+            eps: 0.0,
+            widest: Cell::default(),
+            used: RefCell::default(),
+            adaptable: RefCell::default(),
+        };
         let key = match arch.norm {
             NormKind::Rms => "attention.layer_norm_rms_epsilon",
             NormKind::Layer => "attention.layer_norm_epsilon",
@@ -58,7 +65,9 @@ impl<'a> Reader<'a> {
         let key = self.key(key);
         let value = match self.files.metadata.get(&key) {
             None => return Ok(None),
-            Some(Value::Array(array)) => array.values().nth(layer).ok_or_else(|| err!("key {key} lacks layer {layer}"))?,
+            Some(Value::Array(array)) => {
+                array.values().nth(layer).ok_or_else(|| err!("key {key} lacks layer {layer}"))?
+            }
             Some(value) => value.clone(),
         };
         let number = if let Value::Bool(flag) = value { Some(flag.into()) } else { value.as_int() };
@@ -94,9 +103,11 @@ impl<'a> Reader<'a> {
         let (dtype, found) = (tensor.spec.dtype, &tensor.spec.shape);
         ensure!(dtype.is_weight(), "tensor {name} has the unsupported type {dtype}");
         let len = |shape: &[usize], axis: usize| shape.get(axis).copied().unwrap_or(1);
-        let fits = |axis| (1..=MAX_SIZE).contains(&len(found, axis)) && [ANY, len(found, axis)].contains(&len(shape, axis));
+        let fits =
+            |axis| (1..=MAX_SIZE).contains(&len(found, axis)) && [ANY, len(found, axis)].contains(&len(shape, axis));
         if !(0..4).all(fits) {
-            let wanted: Vec<_> = shape.iter().map(|&len| if len == ANY { "any".into() } else { len.to_string() }).collect();
+            let wanted: Vec<_> =
+                shape.iter().map(|&len| if len == ANY { "any".into() } else { len.to_string() }).collect();
             bail!("tensor {name} has shape {found:?}, where [{}] is expected", wanted.join(", "));
         }
         self.used.borrow_mut().insert(&tensor.spec.name);
@@ -105,7 +116,8 @@ impl<'a> Reader<'a> {
 
     /// The tensor `name.weight`.
     pub fn weight(&self, name: &str, shape: &[usize]) -> Result<Weight> {
-        let weight = self.tensor(&format!("{name}.weight"), shape)?.ok_or_else(|| err!("tensor {name}.weight is missing"))?;
+        let weight =
+            self.tensor(&format!("{name}.weight"), shape)?.ok_or_else(|| err!("tensor {name}.weight is missing"))?;
         let Widest { input, neurons } = self.widest.get();
         let of_ffn = [".ffn_", ".fc"].iter().any(|part| name.contains(part));
         let rows = if of_ffn { weight.rows / shape.get(2).unwrap_or(&1) } else { 0 };
