@@ -38,7 +38,7 @@ fn an_adapter_equals_its_merged_weights() {
             };
             *weight += 0.8 * 2.0 / RANK as f32 * (0..RANK).map(term).sum::<f32>();
         }
-        let run = |model, loras| {
+        let run = |model: &_, loras| {
             let mut context = ready(model, ContextOptions::default());
             context.set_loras(loras).unwrap();
             feed(&mut context, 0, &tokens(1, 10), 4)

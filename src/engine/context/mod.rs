@@ -8,7 +8,7 @@ mod state;
 
 pub use decode::DecodeError;
 pub use options::ContextOptions;
-pub use state::StateScope;
+pub use state::{STATE_HEADER_BYTES, StateScope};
 
 use crate::adapter::{Adapters, Lora};
 use crate::exec::{Capacity, Executor, Step, Work};

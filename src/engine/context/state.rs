@@ -15,8 +15,10 @@ use std::path::Path;
 const STATE_MAGIC: [u8; 4] = *b"HRTS";
 const FILE_MAGIC: [u8; 4] = *b"HRTF";
 const VERSION: u32 = 1;
-/// Magic, version, kind, layout, and the three counts.
-const FIXED_BYTES: usize = 4 + 4 + 4 + 8 + 3 * 4;
+/// The start of a state, from which [`Context::state_len`] can tell its size: magic, version and length.
+pub const STATE_HEADER_BYTES: usize = 4 + 4 + 8;
+/// The header, the kind, the layout, and the three counts.
+const FIXED_BYTES: usize = STATE_HEADER_BYTES + 4 + 8 + 3 * 4;
 /// A position and a set of sequences.
 const CELL_BYTES: usize = 4 + MAX_SEQUENCES / 8;
 const REGIONS: [Region; 2] = [Region::Sequences, Region::Encoded];
@@ -116,7 +118,9 @@ impl Context {
         let spec = model.runnable()?;
         self.settle()?;
         out.write_all(&STATE_MAGIC)?;
-        write_words(out, [VERSION, scope.kind().0])?;
+        write_words(out, [VERSION])?;
+        out.write_all(&(size as u64).to_le_bytes())?;
+        write_words(out, [scope.kind().0])?;
         out.write_all(&self.layout(spec).to_le_bytes())?;
         let mut rows = Vec::new();
         for region in REGIONS {
@@ -147,8 +151,9 @@ impl Context {
     pub fn restore_state(&mut self, scope: StateScope, state: &[u8]) -> Result<usize> {
         let (model, scope) = (self.model.clone(), self.effective(scope)?);
         let spec = model.runnable()?;
-        let mut input = Input(state);
-        input.header(STATE_MAGIC)?;
+        let len = Self::state_len(state)?;
+        let mut input = Input(Input(state).take(len)?);
+        input.take(STATE_HEADER_BYTES)?;
         ensure!(input.word()? == scope.kind().0, "the state is not of {}", scope.kind().1);
         let same_layout = input.take(8)? == self.layout(spec).to_le_bytes();
         ensure!(same_layout, "the state was saved with another model or another cache type");
@@ -165,6 +170,7 @@ impl Context {
             ensure!(fits, "the state has sequence {seq}, which this context lacks");
             states.push((seq, pos, input.take(4 * state_lens(spec).sum::<usize>())?));
         }
+        ensure!(input.0.is_empty(), "the state is damaged: {} bytes are left over", input.0.len());
 
         self.forget(scope);
         let written =
@@ -178,7 +184,14 @@ impl Context {
             }
             self.memory.set_recurrent(seq, Some(pos));
         }
-        Ok(state.len() - input.0.len())
+        Ok(len)
+    }
+
+    /// The size of the state that starts with these [`STATE_HEADER_BYTES`] or more.
+    pub fn state_len(header: &[u8]) -> Result<usize> {
+        let mut input = Input(header);
+        input.header(STATE_MAGIC)?;
+        Ok(usize::try_from(u64::from_le_bytes(input.fixed()?)).unwrap_or(usize::MAX))
     }
 
     fn forget(&mut self, scope: StateScope) {

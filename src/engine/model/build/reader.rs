@@ -194,12 +194,12 @@ impl<'a> Reader<'a> {
     }
 
     /// Refuses a file with a tensor that would have changed the result, and gives the adaptable weights.
-    pub fn finish(self, is_spare: impl Fn(&str) -> bool) -> Result<Vec<Weight>> {
-        let used = self.used.into_inner();
+    pub fn finish(&self, is_spare: impl Fn(&str) -> bool) -> Result<Vec<Weight>> {
+        let used = self.used.take();
         let mut names = self.files.tensors.iter().map(|tensor| tensor.spec.name.as_str());
         if let Some(name) = names.find(|name| !used.contains(name) && !is_spare(name)) {
             bail!("tensor {name} is not supported in a {} model", self.arch.name);
         }
-        Ok(self.adaptable.into_inner())
+        Ok(self.adaptable.take())
     }
 }
