@@ -30,7 +30,12 @@ def spm(folder):
         options = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False, "minloglevel": 2}
         lines = iter(CORPUS.read_text().splitlines())
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=lines, model_writer=file, model_type="bpe", vocab_size=VOCAB, byte_fallback=True, **options
+            sentence_iterator=lines,
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=VOCAB,
+            byte_fallback=True,
+            **options,
         )
     return [1, *sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model")).encode(TEXT)]
 

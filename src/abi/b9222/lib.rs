@@ -5,6 +5,6 @@
 
 extern crate hearth_capi;
 
+mod quantize;
 mod sampler;
 mod vocab;
-mod quantize;

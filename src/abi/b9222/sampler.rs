@@ -7,7 +7,7 @@ use hearth_capi::sampler::{construct, constructors, llama_sampler};
 use hearth_capi::types::llama_token;
 use hearth_capi::vocab::llama_vocab;
 use hearth_text::grammar::Triggers;
-use hearth_text::sampler::DrySettings;
+use hearth_text::sampler::{self, DrySettings};
 
 /// Repetition penalties. b9222's header calls a window of -1 the context size, but its library
 /// turns the sampler off, and so does this one; the frontends pass the size themselves.
@@ -56,4 +56,16 @@ pub unsafe extern "C" fn llama_sampler_init_grammar_lazy(
         let tokens = args::slice(tokens, token_count, "trigger_tokens")?;
         constructors::grammar(vocab, text, root, Some(Triggers::with_words(tokens, &words)?))
     })
+}
+
+/// Random selection, whose sequence for a seed differs from 1.0's.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_sampler_init_dist(seed: u32) -> *mut llama_sampler {
+    construct("llama_sampler_init_dist", || Ok(sampler::dist_sparing_draws(seed)))
+}
+
+/// Top-nσ masking, which in this version also sorts.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_sampler_init_top_n_sigma(n: f32) -> *mut llama_sampler {
+    construct("llama_sampler_init_top_n_sigma", || Ok(sampler::top_n_sigma_sorting(n)))
 }

@@ -4,6 +4,6 @@
 #![allow(unsafe_code, non_camel_case_types, clippy::missing_safety_doc)]
 
 mod names;
+mod quantize;
 mod sampler;
 mod vocab;
-mod quantize;

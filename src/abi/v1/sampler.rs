@@ -2,9 +2,9 @@
 
 use std::ffi::c_char;
 
-use hearth_capi::sampler::{constructors, copy_sampler, llama_sampler};
+use hearth_capi::sampler::{construct, constructors, copy_sampler, llama_sampler};
 use hearth_capi::vocab::llama_vocab;
-use hearth_text::sampler::DrySettings;
+use hearth_text::sampler::{self, DrySettings};
 
 /// Gives `dst` the state of `src`. Both must have the same type and settings.
 #[unsafe(no_mangle)]
@@ -45,4 +45,16 @@ pub unsafe extern "C" fn llama_sampler_init_dry(
         DrySettings { multiplier: dry_multiplier, base: dry_base, allowed_length: dry_allowed_length, window };
     // SAFETY: the caller's contract.
     unsafe { constructors::dry(vocab, settings, seq_breakers, num_breakers) }
+}
+
+/// Selects at random by probability. `LLAMA_DEFAULT_SEED` picks a seed at random.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_sampler_init_dist(seed: u32) -> *mut llama_sampler {
+    construct("llama_sampler_init_dist", || Ok(sampler::dist(seed)))
+}
+
+/// Rules out logits more than `n` standard deviations below the highest. Off if `n <= 0`.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_sampler_init_top_n_sigma(n: f32) -> *mut llama_sampler {
+    construct("llama_sampler_init_top_n_sigma", || Ok(sampler::top_n_sigma(n)))
 }

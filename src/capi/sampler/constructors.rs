@@ -1,5 +1,5 @@
-//! The constructors of the built-in samplers. Those whose arguments differ between ABIs are plain
-//! functions here, for the ABI crates to export.
+//! The constructors of the built-in samplers. The ABI crates export those that differ between
+//! versions, with the help of the plain functions at the end.
 
 use std::ffi::c_char;
 
@@ -17,12 +17,6 @@ use crate::vocab::llama_vocab;
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_sampler_init_greedy() -> *mut llama_sampler {
     construct("llama_sampler_init_greedy", || Ok(sampler::greedy()))
-}
-
-/// Selects at random by probability. `LLAMA_DEFAULT_SEED` picks a seed at random.
-#[unsafe(no_mangle)]
-pub extern "C" fn llama_sampler_init_dist(seed: u32) -> *mut llama_sampler {
-    construct("llama_sampler_init_dist", || Ok(sampler::dist(seed)))
 }
 
 /// Keeps the `k` highest logits. Off if `k <= 0`.
@@ -65,12 +59,6 @@ pub extern "C" fn llama_sampler_init_temp_ext(t: f32, delta: f32, exponent: f32)
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_sampler_init_xtc(p: f32, t: f32, min_keep: usize, seed: u32) -> *mut llama_sampler {
     construct("llama_sampler_init_xtc", || Ok(sampler::xtc(p, t, min_keep, seed)))
-}
-
-/// Rules out logits more than `n` standard deviations below the highest. Off if `n <= 0`.
-#[unsafe(no_mangle)]
-pub extern "C" fn llama_sampler_init_top_n_sigma(n: f32) -> *mut llama_sampler {
-    construct("llama_sampler_init_top_n_sigma", || Ok(sampler::top_n_sigma(n)))
 }
 
 /// Selects tokens whose surprise averages `tau` bits, learning at rate `eta` from the best `m` candidates.

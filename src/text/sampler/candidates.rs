@@ -117,11 +117,8 @@ impl<'a> Candidates<'a> {
 
     /// Sets each probability to its unnormalised softmax weight. A NaN logit weighs nothing.
     pub(super) fn exponentiate(&mut self) {
-        let mut max = self.max_logit();
-        if max == f32::NEG_INFINITY {
-            // A mask applied after sorting can rule out the first candidate and leave the flag set.
-            max = self.best().map_or(max, |index| self[index].logit);
-        }
+        let top = if self.sorted && !self.first_is_ruled_out() { 0 } else { self.best().unwrap_or(0) };
+        let max = self.get(top).map_or(0.0, |candidate| candidate.logit);
         for candidate in self.iter_mut() {
             let logit = candidate.logit;
             candidate.p = if logit == f32::INFINITY {
@@ -144,6 +141,18 @@ impl<'a> Candidates<'a> {
     pub(super) fn softmax(&mut self) {
         self.exponentiate();
         self.normalize();
+    }
+
+    /// [`softmax`](Self::softmax), with the likeliest candidate first.
+    pub(super) fn sorted_softmax(&mut self) {
+        self.sorted &= !self.first_is_ruled_out();
+        self.sort();
+        self.softmax();
+    }
+
+    /// A mask applied after sorting can rule out the first candidate and leave the flag set.
+    fn first_is_ruled_out(&self) -> bool {
+        self.first().is_some_and(|first| first.logit == f32::NEG_INFINITY)
     }
 
     /// The entropy of the probabilities, in nats.

@@ -9,12 +9,18 @@ use super::{Candidates, Sampler};
 
 /// Selects a candidate at random, by the softmax of the logits.
 pub fn dist(seed: u32) -> Box<dyn Sampler> {
-    Box::new(Dist { random: Random::new(seed) })
+    Box::new(Dist { random: Random::new(seed), draws_for_one: true })
+}
+
+/// [`dist`] as llama.cpp b9222 has it: a lone candidate does not use up a random number.
+pub fn dist_sparing_draws(seed: u32) -> Box<dyn Sampler> {
+    Box::new(Dist { random: Random::new(seed), draws_for_one: false })
 }
 
 #[derive(Clone)]
 struct Dist {
     random: Random,
+    draws_for_one: bool,
 }
 
 impl Sampler for Dist {
@@ -27,10 +33,15 @@ impl Sampler for Dist {
             candidates.selected = None;
             return Ok(());
         };
-        candidates.exponentiate();
         if last == 0 {
+            if self.draws_for_one {
+                self.random.unit_f64();
+            }
             candidates[0].p = 1.0;
+            candidates.selected = Some(0);
+            return Ok(());
         }
+        candidates.exponentiate();
         let weights = candidates.iter().map(|candidate| f64::from(candidate.p));
         let total: f64 = weights.clone().sum();
         let reached = first_reaching(weights, total * self.random.unit_f64());

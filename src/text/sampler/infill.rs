@@ -94,8 +94,7 @@ impl Sampler for Infill {
         if candidates.is_empty() {
             return Ok(());
         }
-        candidates.sort();
-        candidates.softmax();
+        candidates.sorted_softmax();
         if 3.0 * self.mass(candidates, true) * candidates.len() as f32 > self.mass(candidates, false) {
             self.drop_unlikely_text(candidates, f32::INFINITY);
             return Ok(());

@@ -77,8 +77,7 @@ impl Sampler for Mirostat {
     }
 
     fn apply(&mut self, candidates: &mut Candidates) -> Result<()> {
-        candidates.sort();
-        candidates.softmax();
+        candidates.sorted_softmax();
         let exponent = self.zipf_exponent(candidates);
         let excess = exponent - 1.0;
         let base = excess * 2f32.powf(self.feedback.mu) / (1.0 - self.n_vocab.powf(-excess));

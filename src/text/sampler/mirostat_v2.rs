@@ -23,8 +23,7 @@ impl Sampler for MirostatV2 {
     }
 
     fn apply(&mut self, candidates: &mut Candidates) -> Result<()> {
-        candidates.sort();
-        candidates.softmax();
+        candidates.sorted_softmax();
         let too_surprising = candidates.iter().position(|c| -c.p.log2() > self.feedback.mu);
         self.feedback.select(candidates, too_surprising.unwrap_or(candidates.len()));
         Ok(())

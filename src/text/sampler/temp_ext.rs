@@ -42,8 +42,7 @@ impl Sampler for TempExt {
         if self.delta <= 0.0 || self.delta.is_nan() {
             scale(candidates, self.temperature);
         } else if candidates.len() > 1 {
-            candidates.sort();
-            candidates.softmax();
+            candidates.sorted_softmax();
             scale(candidates, self.temperature_for(candidates));
             precise_softmax(candidates);
         }

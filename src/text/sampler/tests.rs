@@ -152,6 +152,15 @@ fn no_logits_make_a_sampler_panic_or_select_out_of_range() {
 }
 
 #[test]
+fn a_mask_after_a_sort_leaves_the_rest_selectable() {
+    for selector in [greedy(), dist(1), mirostat(3, 1, 5.0, 0.1, 3), mirostat_v2(1, 5.0, 0.1), adaptive_p(0.5, 0.9, 1)]
+    {
+        let mut chain = Chain::new(vec![top_k(2), logit_bias(vec![(2, f32::NEG_INFINITY)]), selector]);
+        assert_eq!(chain.sample(&[1.0, 2.0, 3.0]), Ok(1));
+    }
+}
+
+#[test]
 fn a_chain_that_rules_everything_out_fails_once_and_recovers() {
     let vocab = test_vocab::with_words(&[]);
     for selector in [greedy(), dist(1), mirostat_v2(1, 5.0, 0.1), adaptive_p(0.5, 0.9, 1)] {

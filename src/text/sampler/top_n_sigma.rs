@@ -8,15 +8,24 @@ use super::{Candidates, Disabled, Sampler};
 
 /// Rules out the logits more than `n` standard deviations below the best. `n <= 0` turns it off.
 pub fn top_n_sigma(n: f32) -> Box<dyn Sampler> {
-    if n <= 0.0 {
-        return Box::new(Disabled(c"?top-n-sigma"));
-    }
-    Box::new(TopNSigma { n })
+    TopNSigma { n, sorts: false }.unless_off()
+}
+
+/// [`top_n_sigma`] as llama.cpp b9222 has it: it also sorts the list and sets the probabilities.
+pub fn top_n_sigma_sorting(n: f32) -> Box<dyn Sampler> {
+    TopNSigma { n, sorts: true }.unless_off()
 }
 
 #[derive(Clone)]
 struct TopNSigma {
     n: f32,
+    sorts: bool,
+}
+
+impl TopNSigma {
+    fn unless_off(self) -> Box<dyn Sampler> {
+        if self.n <= 0.0 { Box::new(Disabled(c"?top-n-sigma")) } else { Box::new(self) }
+    }
 }
 
 impl Sampler for TopNSigma {
@@ -36,6 +45,9 @@ impl Sampler for TopNSigma {
         let floor = max - self.n * (squares / count).sqrt();
         for candidate in candidates.iter_mut().filter(|candidate| candidate.logit < floor) {
             candidate.logit = f32::NEG_INFINITY;
+        }
+        if self.sorts && candidates.len() > 1 {
+            candidates.sorted_softmax();
         }
         Ok(())
     }

@@ -34,8 +34,7 @@ impl Sampler for Typical {
     }
 
     fn apply(&mut self, candidates: &mut Candidates) -> Result<()> {
-        candidates.sort();
-        candidates.softmax();
+        candidates.sorted_softmax();
         let entropy = candidates.entropy();
         clear_with_room(&mut self.scored, candidates.len())?;
         self.scored.extend(candidates.iter().enumerate().map(|(rank, &candidate)| Scored {

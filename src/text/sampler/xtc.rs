@@ -33,8 +33,7 @@ impl Sampler for Xtc {
         if candidates.len() < 2 || self.random.unit_f32() > self.probability {
             return Ok(());
         }
-        candidates.sort();
-        candidates.softmax();
+        candidates.sorted_softmax();
         let likely = candidates.iter().take_while(|candidate| candidate.p >= self.threshold);
         let excluded = likely.count().saturating_sub(1);
         if candidates.len() - excluded >= self.min_keep {
