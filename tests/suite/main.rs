@@ -1,8 +1,5 @@
 //! Tests that span several crates.
 
-mod hub;
-mod quantize;
-mod synth;
 mod adapters;
 mod decoding;
 mod harness;
@@ -12,4 +9,5 @@ mod powerinfer;
 mod quantize;
 mod sequences;
 mod state;
+mod synth;
 mod tiny;
