@@ -2,6 +2,7 @@
 
 mod convert;
 mod inspect;
+mod plan;
 mod quantize;
 mod synth;
 mod terminal;
@@ -27,6 +28,7 @@ enum Command {
     Convert(convert::Args),
     Quantize(quantize::Args),
     Inspect(inspect::Args),
+    Plan(plan::Args),
     Synth(synth::Args),
     /// Print a shell's completion script
     Completions {
@@ -39,6 +41,7 @@ fn run(command: Command) -> Result<()> {
         Command::Convert(args) => convert::run(args),
         Command::Quantize(args) => quantize::run(args),
         Command::Inspect(args) => inspect::run(args),
+        Command::Plan(args) => plan::run(args),
         Command::Synth(args) => synth::run(args),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -89,3 +89,35 @@ fn a_failed_write_leaves_no_output() {
     assert_fails_with(&command.output().unwrap(), "cannot write out.gguf");
     assert_eq!(folder.path().read_dir().unwrap().count(), 0);
 }
+
+#[test]
+fn a_header_and_its_profile_are_enough_to_plan() {
+    let folder = TempDir::new().unwrap();
+    let run = |line: &str| succeeds(&mut hearth(folder.path(), &line.split(' ').collect::<Vec<_>>()));
+    let plan = |twin: &str, budget: &str| -> serde_json::Value {
+        let line = format!("plan synthetic.{twin}.gguf --vram-budget {budget} --context 256 --ubatch 32 --json");
+        serde_json::from_str(&run(&line)).unwrap()
+    };
+    let all_on =
+        |plan: &serde_json::Value, place| plan["layers"].as_array().unwrap().iter().all(|l| l["place"] == place);
+    run("synth . --preset 7b --header-only");
+
+    let hybrid = plan("powerinfer", "2.5G");
+    let number = |path| hybrid.pointer(path).unwrap().as_f64().unwrap();
+    assert!(all_on(&hybrid, "split") && hybrid["profiled"] == true, "{hybrid}");
+    assert!((0.99..=1.0).contains(&(number("/gpu_bytes/total") / number("/budget_bytes"))));
+    // The hottest fifth has 55% of the activations, and somewhat more than a fifth fits.
+    assert!((0.55..0.8).contains(&number("/activation_share_on_gpu")), "{hybrid}");
+    assert!(number("/estimated_tokens_per_second/hybrid") > number("/estimated_tokens_per_second/layer_offload"));
+
+    let dense = plan("dense", "2.5G");
+    assert_eq!(dense["offloaded_layers"], hybrid["offloaded_layers"]);
+    assert!(dense["estimated_tokens_per_second"]["hybrid"].is_null());
+    assert!(all_on(&plan("powerinfer", "0"), "cpu") && all_on(&plan("powerinfer", "24G"), "gpu"));
+
+    std::fs::write(folder.path().join("activation/activation_11.pt"), "PK\x03\x04").unwrap();
+    let output = hearth(folder.path(), &["plan", "synthetic.powerinfer.gguf"]).output().unwrap();
+    let (text, log) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    assert!(text.contains("by a guess") && text.contains("Estimated tokens/s, not measured"), "{text}");
+    assert!(log.contains("activation_11.pt: the file is cut short") && log.lines().count() == 1, "{log}");
+}

@@ -1,6 +1,7 @@
 //! Activation profiles: for each unit of each layer, the share of tokens for which it is computed.
 
-use hearth_base::gguf::{Gguf, Magic, Metadata, TensorSpec, Writer};
+use crate::model::{Files, Source};
+use hearth_base::gguf::{Magic, Metadata, TensorSpec, Writer};
 use hearth_base::quant::DType;
 use hearth_base::sys::Mapping;
 use hearth_base::{During, Result, bail, ensure, err, info, torch, warn};
@@ -25,21 +26,21 @@ pub fn path_beside(model: &Path) -> PathBuf {
 }
 
 /// Finds the profile of a model whose layers have `units` units each. It looks beside the model for Hearth's own,
-/// then in the model (`gguf`, parsed from `file`), then for PowerInfer's. One that is unusable is logged and passed over.
-pub fn load(model: Option<&Path>, gguf: &Gguf, file: &[u8], units: &[usize]) -> Option<Heat> {
+/// then in the model, then for PowerInfer's. One that is unusable is logged and passed over.
+pub fn load(model: &Files, units: &[usize]) -> Option<Heat> {
     if units.iter().all(|&count| count == 0) {
         return None;
     }
     let own = || {
-        let path = model.map(path_beside).filter(|path| path.exists())?;
+        let path = model.path.as_deref().map(path_beside).filter(|path| path.exists())?;
         accept(path.display(), read_file(&path, units))
     };
     let embedded = || {
-        gguf.metadata.get(VERSION_KEY)?;
-        accept("the model file", read_tensors(gguf, file, units))
+        model.metadata.get(VERSION_KEY)?;
+        accept("the model file", read_tensors(model, units))
     };
     let powerinfer = || {
-        let folder = Some(model?.with_file_name("activation")).filter(|folder| folder.exists())?;
+        let folder = Some(model.path.as_ref()?.with_file_name("activation")).filter(|folder| folder.exists())?;
         accept(folder.display(), read_counts(&folder, units))
     };
     own().or_else(embedded).or_else(powerinfer)
@@ -82,19 +83,18 @@ fn each_layer(units: &[usize], read: impl Fn(usize, usize) -> Result<Vec<f32>>) 
 }
 
 fn read_file(path: &Path, units: &[usize]) -> Result<Heat> {
-    let file = Mapping::open(path)?;
-    read_tensors(&Gguf::parse(&file)?, &file, units)
+    read_tensors(&Files::open(Source::Path(path), true)?, units)
 }
 
-fn read_tensors(gguf: &Gguf, file: &[u8], units: &[usize]) -> Result<Heat> {
-    let version = gguf.metadata.int::<u32>(VERSION_KEY)?.ok_or_else(|| err!("it has no key {VERSION_KEY}"))?;
+fn read_tensors(files: &Files, units: &[usize]) -> Result<Heat> {
+    let version = files.metadata.int::<u32>(VERSION_KEY)?.ok_or_else(|| err!("it has no key {VERSION_KEY}"))?;
     ensure!(version == VERSION, "it has version {version}, and this release reads version {VERSION}");
-    ensure!(gguf.tensor(&tensor_name(units.len())).is_none(), "it has more layers than the model's {}", units.len());
+    ensure!(files.tensor(&tensor_name(units.len())).is_none(), "it has more layers than the model's {}", units.len());
     each_layer(units, |layer, count| {
         let name = tensor_name(layer);
-        let tensor = gguf.tensor(&name).ok_or_else(|| err!("tensor {name} is missing"))?;
+        let tensor = files.tensor(&name).ok_or_else(|| err!("tensor {name} is missing"))?;
         ensure!(tensor.spec.dtype == DType::F32 && tensor.spec.shape == [count], "{name} should be {count} F32 values");
-        let bytes = file.get(tensor.data.clone()).ok_or_else(|| err!("the data of {name} is missing"))?;
+        let bytes = tensor.data().ok_or_else(|| err!("the data of {name} is missing"))?;
         let heat: Vec<_> = bytes.as_chunks().0.iter().map(|&share| f32::from_le_bytes(share)).collect();
         ensure!(heat.iter().all(|share| (0.0..=1.0).contains(share)), "{name} has a value outside 0 to 1");
         Ok(heat)
@@ -145,7 +145,9 @@ mod tests {
     }
 
     fn parse(file: &[u8], units: &[usize]) -> Result<Heat> {
-        read_tensors(&Gguf::parse(file)?, file, units)
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("profile"), file).unwrap();
+        read_file(&folder.path().join("profile"), units)
     }
 
     #[test]
@@ -180,7 +182,10 @@ mod tests {
     fn each_source_is_the_fallback_of_the_one_before() {
         let folder = tempfile::tempdir().unwrap();
         let (model, counts) = (folder.path().join("m.gguf"), folder.path().join("activation/activation_0.pt"));
-        let first = |file: &[u8]| load(Some(&model), &Gguf::parse(file).unwrap(), file, &[9]).map(|heat| heat[0][0]);
+        let first = |file: &[u8]| {
+            fs::write(&model, file).unwrap();
+            load(&Files::open(Source::Path(&model), true).unwrap(), &[9]).map(|heat| heat[0][0])
+        };
         let (with_heat, without) = (written(&[vec![0.2; 9]]), fixture("opt.powerinfer.gguf"));
         assert_eq!(first(&without), None);
 

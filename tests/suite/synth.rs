@@ -64,7 +64,7 @@ fn each_of_twelve_layers_gets_its_own_profile() {
     let folder = tempfile::tempdir().unwrap();
     let path = generate(folder.path(), &Options { layers: 12, ..small() }, &|_, _, _| {}).unwrap().sparse;
     let model = File::read(&path);
-    let heat = hearth::profile::load(Some(&path), &model.gguf, &model.bytes, &[FF; 12]).unwrap();
+    let heat = hearth::profile::load(hearth::Model::open(&path).unwrap().files(), &[FF; 12]).unwrap();
     for layer in [1, 2, 10, 11] {
         let activity = model.activity(layer, "ffn_gate");
         let selections = |neuron: usize| activity.chunks(FF).filter(|token| token[neuron].0).count();

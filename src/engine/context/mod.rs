@@ -175,6 +175,12 @@ impl Context {
         Footprint { model: self.model.bytes(), caches: self.capacity.bytes(spec), scratch }
     }
 
+    /// What placement would choose from for this context. A model's header is enough.
+    pub fn device_footprint(&self) -> Result<crate::placement::Footprint> {
+        let spec = self.model.spec().ok_or_else(|| err!("only the model's vocabulary was loaded"))?;
+        Ok(crate::exec::footprint(&self.model, spec, &self.capacity))
+    }
+
     /// The model's spec and the executor, for a context that can compute.
     fn running<'a>(model: &'a Model, executor: &'a mut Option<Executor>) -> Result<(&'a Spec, &'a mut Executor)> {
         Ok((model.runnable()?, executor.as_mut().ok_or_else(|| err!("the model was loaded without its weights"))?))

@@ -1,11 +1,13 @@
 //! Where the numbers live and who computes them: the operations of the forward pass, and their implementations.
 
 mod cpu;
+mod footprint;
 mod ops;
 mod rope;
 mod step;
 
 pub use cpu::Cpu;
+pub use footprint::footprint;
 pub use ops::{Columns, Ops, Reg};
 pub use rope::RopeOptions;
 pub use step::{Run, Step};

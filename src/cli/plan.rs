@@ -1,0 +1,266 @@
+//! `hearth plan`.
+
+use std::path::PathBuf;
+
+use hearth::model::spec::Ffn;
+use hearth::placement::{Footprint, Plan, Policy, Rates, offload, solve};
+use hearth::{Context, ContextOptions, Depth, LoadOptions, Model, Source};
+use hearth_base::settings::{self, ByteSize};
+use hearth_base::{Result, ensure};
+use serde_json::{Value, json};
+
+use crate::terminal;
+
+const DEFAULT_BUDGET: ByteSize = ByteSize(24 << 30);
+
+/// Show what would go on a GPU and estimate the speed, from the model's header and profile; needs no GPU
+#[derive(clap::Args)]
+pub struct Args {
+    /// A GGUF or PowerInfer file; its header is enough
+    model: PathBuf,
+    /// GPU memory to use [default: HEARTH_VRAM_BUDGET, or 24G]
+    #[arg(long, value_name = "SIZE")]
+    vram_budget: Option<ByteSize>,
+    /// Tokens that the KV cache holds
+    #[arg(short, long, value_name = "N", default_value_t = 2048)]
+    context: usize,
+    /// The most tokens that pass through the layers together, which sizes the scratch space
+    #[arg(long, value_name = "N", default_value_t = ContextOptions::default().step)]
+    ubatch: usize,
+    /// The GPU's memory bandwidth in GB/s
+    #[arg(long, value_name = "GB/S", default_value_t = Rates::default().gpu_bytes_per_second / 1e9)]
+    gpu_bandwidth: f64,
+    /// The CPU's memory bandwidth in GB/s
+    #[arg(long, value_name = "GB/S", default_value_t = Rates::default().cpu_bytes_per_second / 1e9)]
+    cpu_bandwidth: f64,
+    /// One trip from the GPU to the host and back, in microseconds
+    #[arg(long, value_name = "US", default_value_t = (Rates::default().exchange_seconds * 1e6).round())]
+    exchange_time: f64,
+    /// Print JSON, with a row for each layer
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let budget = match args.vram_budget {
+        Some(budget) => budget,
+        None => settings::parse("HEARTH_VRAM_BUDGET")?.unwrap_or(DEFAULT_BUDGET),
+    };
+    for bandwidth in [args.gpu_bandwidth, args.cpu_bandwidth] {
+        ensure!((1e-3..=1e6).contains(&bandwidth), "a bandwidth must be from 0.001 to 1000000 GB/s, not {bandwidth}");
+    }
+    ensure!((0.0..=1e6).contains(&args.exchange_time), "the exchange time must be from 0 to 1000000 microseconds");
+    let rates = Rates {
+        gpu_bytes_per_second: args.gpu_bandwidth * 1e9,
+        cpu_bytes_per_second: args.cpu_bandwidth * 1e9,
+        exchange_seconds: args.exchange_time / 1e6,
+    };
+    let model = Model::load(Source::Path(&args.model), LoadOptions { depth: Depth::Header, ..LoadOptions::default() })?;
+    let options = ContextOptions { context: args.context, step: args.ubatch, ..ContextOptions::default() };
+    let context = Context::new(model.clone(), options)?;
+    let args = Args { context: context.options().context, ..args };
+    let report = Report::new(context.device_footprint()?, &model, budget.0, &rates)?;
+    if args.json {
+        return terminal::print(format_args!("{:#}\n", report.json(&args)));
+    }
+    terminal::print(report.text(&args))
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Place {
+    Cpu,
+    Split,
+    Gpu,
+}
+
+impl Place {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Cpu => "cpu",
+            Self::Split => "split",
+            Self::Gpu => "gpu",
+        }
+    }
+}
+
+struct Report {
+    footprint: Footprint,
+    budget: u64,
+    plan: Plan,
+    /// Plain layer offload within the same budget.
+    baseline: Plan,
+    /// Tokens per second; a dense model has no hybrid.
+    hybrid_speed: Option<f64>,
+    offload_speed: f64,
+    cpu_speed: f64,
+}
+
+impl Report {
+    fn new(footprint: Footprint, model: &Model, budget: u64, rates: &Rates) -> Result<Self> {
+        let sparse = footprint.layers.iter().any(|layer| layer.units() > 0);
+        let dense = without_predictors(&footprint, model);
+        let baseline = offload(&dense, budget, usize::MAX);
+        let plan = if sparse { solve(&footprint, budget, rates, Policy::from_settings()?) } else { baseline.clone() };
+        let speed = |plan: &Plan, footprint| plan.seconds_per_token(footprint, rates).recip();
+        Ok(Self {
+            hybrid_speed: sparse.then(|| speed(&plan, &footprint)),
+            offload_speed: speed(&baseline, &dense),
+            cpu_speed: speed(&Plan::cpu_only(footprint.layers.len()), &footprint),
+            footprint,
+            budget,
+            plan,
+            baseline,
+        })
+    }
+
+    fn layers(&self) -> std::ops::Range<usize> {
+        0..self.footprint.layers.len()
+    }
+
+    fn place(&self, layer: usize) -> Place {
+        if layer < self.plan.first_gpu_layer {
+            Place::Cpu
+        } else if self.plan.is_split(&self.footprint, layer) {
+            Place::Split
+        } else {
+            Place::Gpu
+        }
+    }
+
+    /// The GPU's share of these layers' neurons, and of their activations. `None` if they are dense.
+    fn shares(&self, layers: impl IntoIterator<Item = usize>) -> Option<(f64, f64)> {
+        let (mut held, mut units, mut served, mut activations) = (0, 0, 0.0, 0.0);
+        for layer in layers {
+            let (hot, all) = self.plan.heat(&self.footprint, layer);
+            (served, activations) = (served + hot, activations + all);
+            (held, units) = (held + self.plan.hot[layer].len(), units + self.footprint.layers[layer].units());
+        }
+        (units > 0).then(|| (held as f64 / units as f64, served / activations.max(f64::MIN_POSITIVE)))
+    }
+
+    /// What the GPU's memory holds: a JSON key, a label and the bytes.
+    fn memory(&self) -> [(&'static str, &'static str, u64); 4] {
+        let Self { footprint, plan, .. } = self;
+        let on_gpu = || footprint.layers.iter().zip(&plan.hot).skip(plan.first_gpu_layer);
+        let hot: u64 = on_gpu().map(|(layer, hot)| layer.unit_bytes * hot.len() as u64).sum();
+        let cache: u64 = on_gpu().map(|(layer, _)| layer.kv_bytes).sum();
+        [
+            ("dense_weights", "weights that every token reads", plan.weight_bytes(footprint) - hot),
+            ("hot_neurons", "hot neurons", hot),
+            ("kv_cache", "KV cache", cache),
+            ("scratch", "scratch", plan.context_bytes(footprint) - cache),
+        ]
+    }
+
+    fn offloaded_layers(&self) -> usize {
+        self.layers().len() - self.baseline.first_gpu_layer
+    }
+
+    fn head(&self) -> Place {
+        if self.plan.head_on_gpu { Place::Gpu } else { Place::Cpu }
+    }
+
+    fn json(&self, args: &Args) -> Value {
+        let layer = |layer: usize| {
+            json!({
+                "place": self.place(layer).name(),
+                "neurons": self.footprint.layers[layer].units(),
+                "neurons_on_gpu": self.plan.hot[layer].len(),
+                "activation_share_on_gpu": self.shares([layer]).map(|shares| shares.1),
+            })
+        };
+        let memory = self.memory().into_iter().map(|(key, _, bytes)| (key, bytes));
+        json!({
+            "version": 1,
+            "budget_bytes": self.budget,
+            "context": args.context,
+            "profiled": self.footprint.profiled,
+            "layers": self.layers().map(layer).collect::<Value>(),
+            "head": self.head().name(),
+            "gpu_bytes": memory.chain([("total", self.plan.bytes(&self.footprint))]).collect::<Value>(),
+            "activation_share_on_gpu": self.shares(self.layers()).map(|shares| shares.1),
+            "offloaded_layers": self.offloaded_layers(),
+            "assumed": {
+                "gpu_gb_per_second": args.gpu_bandwidth,
+                "cpu_gb_per_second": args.cpu_bandwidth,
+                "exchange_microseconds": args.exchange_time,
+            },
+            "estimated_tokens_per_second": {
+                "hybrid": self.hybrid_speed,
+                "layer_offload": self.offload_speed,
+                "cpu": self.cpu_speed,
+            },
+        })
+    }
+
+    fn text(&self, args: &Args) -> String {
+        let mut lines = vec![format!("Placement within {}, for a context of {}", size(self.budget), args.context)];
+        for place in [Place::Cpu, Place::Split, Place::Gpu] {
+            let layers: Vec<_> = self.layers().filter(|&layer| self.place(layer) == place).collect();
+            if !layers.is_empty() {
+                lines.push(format!("  {:<6} layers {}", place.name(), ranges(&layers)));
+            }
+            if let (Place::Split, Some((held, served))) = (place, self.shares(layers)) {
+                let (held, served) = (percent(held), percent(served));
+                lines.push(format!(
+                    "         the GPU holds {held} of their neurons and serves {served} of their activations"
+                ));
+            }
+        }
+        lines.push(format!("  {:<6} output head", self.head().name()));
+        if let Some((_, served)) = self.shares(self.layers()) {
+            let basis = if self.footprint.profiled { "by the profile" } else { "by a guess: there is no profile" };
+            lines.push(format!("The GPU serves {} of all activations, {basis}.", percent(served)));
+        }
+
+        lines.push("\nGPU memory".into());
+        let memory = self.memory().into_iter().map(|(_, label, bytes)| (label, bytes)).filter(|row| row.1 > 0);
+        for (label, bytes) in memory.chain([("total", self.plan.bytes(&self.footprint))]) {
+            lines.push(format!("  {label:<40} {:>10}", size(bytes)));
+        }
+
+        lines.push("\nEstimated tokens/s, not measured".into());
+        let offload = format!("layer offload ({} of {} layers)", self.offloaded_layers(), self.layers().len());
+        let hybrid = self.hybrid_speed.map(|speed| ("hybrid", speed));
+        for (label, speed) in hybrid.into_iter().chain([(&*offload, self.offload_speed), ("CPU alone", self.cpu_speed)])
+        {
+            lines.push(format!("  {label:<40} {speed:>10.1}"));
+        }
+        let Args { gpu_bandwidth, cpu_bandwidth, exchange_time, .. } = args;
+        lines.push(format!(
+            "Assumes GPU {gpu_bandwidth} GB/s, CPU {cpu_bandwidth} GB/s, {exchange_time} us an exchange, and a half-full cache.\n"
+        ));
+        lines.join("\n")
+    }
+}
+
+/// The model as an engine without sparsity holds it: no predictors, and every neuron read for every token.
+fn without_predictors(footprint: &Footprint, model: &Model) -> Footprint {
+    let mut dense = footprint.clone();
+    for (footprint, layer) in dense.layers.iter_mut().zip(model.spec().iter().flat_map(|spec| &spec.layers)) {
+        if let Ffn::Sparse(ffn) = &layer.ffn.body {
+            let predictor = ffn.predictor.as_ref().map_or(0, |predictor| predictor.fc1.bytes() + predictor.fc2.bytes());
+            footprint.fixed_bytes = footprint.fixed_bytes.saturating_sub(predictor as u64);
+            footprint.heat.fill(1.0);
+        }
+    }
+    dense
+}
+
+/// Ascending numbers as `0-3, 7, 9-10`.
+fn ranges(numbers: &[usize]) -> String {
+    let run = |run: &[usize]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    };
+    numbers.chunk_by(|a, b| a + 1 == *b).map(run).collect::<Vec<_>>().join(", ")
+}
+
+fn size(bytes: u64) -> String {
+    let (unit, shift) = if bytes >= 1 << 30 { ("GiB", 30) } else { ("MiB", 20) };
+    format!("{:.2} {unit}", bytes as f64 / f64::from(1 << shift))
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.1}%", 100.0 * share)
+}
