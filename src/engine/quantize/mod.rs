@@ -6,12 +6,13 @@ mod recipe;
 use std::collections::HashMap;
 use std::path::Path;
 
-use hearth_base::gguf::{Gguf, Magic, Metadata, TensorSpec, Value, Writer};
+use hearth_base::gguf::{Magic, Metadata, TensorSpec, Value, Writer};
 use hearth_base::quant::{DType, can_quantize};
+use hearth_base::sys::AtomicFile;
 use hearth_base::sys::pool::usable_cpus;
-use hearth_base::sys::{AtomicFile, Mapping};
-use hearth_base::{During, Progress, Result, ensure, err, info, warn};
+use hearth_base::{During, Progress, Result, ensure, info, warn};
 
+use crate::model::{self, Architecture, Files};
 use encode::Encoder;
 pub use encode::{Data, RowReader, Source};
 pub use recipe::Recipe;
@@ -59,34 +60,20 @@ impl std::fmt::Display for Summary {
 
 /// Rewrites the GGUF or PowerInfer file `input` as `output`. The parts of a split model become one file.
 pub fn quantize(input: &Path, output: &Path, options: &Options, progress: Progress) -> Result<Summary> {
-    let parts = open_parts(input)?;
+    let files = Files::open(model::Source::Path(input), true)?;
     let same = output.canonicalize().is_ok_and(|output| input.canonicalize().is_ok_and(|input| input == output));
     ensure!(!same || options.dry_run, "{} is the input; choose another output", output.display());
-    let sources = parts.iter().flat_map(|(bytes, gguf)| {
-        gguf.tensors
-            .iter()
-            .map(|tensor| Source { spec: tensor.spec.clone(), data: Data::Stored(&bytes[tensor.data.clone()]) })
-    });
-    let first = &parts[0].1;
-    let mut metadata = first.metadata.clone();
-    metadata.retain(|key| !["split.no", "split.count", "split.tensors.count"].contains(&key));
-    write(output, first.magic, metadata, sources.collect(), options, progress)
-}
-
-fn open_parts(first: &Path) -> Result<Vec<(Mapping, Gguf)>> {
-    let open = |path: &Path| -> Result<(Mapping, Gguf)> {
-        let bytes = Mapping::open(path)?;
-        let gguf = Gguf::parse(&bytes).during(|| path.display())?;
-        Ok((bytes, gguf))
-    };
-    let mut parts = vec![open(first)?];
-    let count = parts[0].1.metadata.int::<u16>("split.count")?.unwrap_or(1);
-    for part in 2..=count {
-        let stem = first.to_str().and_then(|path| path.strip_suffix(&format!("-00001-of-{count:05}.gguf")));
-        let stem = stem.ok_or_else(|| err!("{} is not the first of its model's {count} parts", first.display()))?;
-        parts.push(open(Path::new(&format!("{stem}-{part:05}-of-{count:05}.gguf")))?);
+    if options.recipe.is_some() {
+        // Other architectures may have matrices that must stay exact, which the recipes would not know.
+        Architecture::named(files.metadata.text("general.architecture")?.unwrap_or_default())?;
     }
-    Ok(parts)
+    let sources = files
+        .tensors
+        .iter()
+        .map(|tensor| Source { spec: tensor.spec.clone(), data: Data::Stored(tensor.data().unwrap_or_default()) });
+    let mut metadata = files.metadata.clone();
+    metadata.retain(|key| !["split.no", "split.count", "split.tensors.count"].contains(&key));
+    write(output, files.magic, metadata, sources.collect(), options, progress)
 }
 
 /// Writes a model file from `sources`. It appears whole or not at all.

@@ -9,8 +9,14 @@ use std::array::from_fn;
 /// Sums run in this many independent lanes so that the compiler can vectorise them.
 const LANES: usize = 8;
 
-/// How far past (positive) or short of (negative) the last level a trial puts the extreme value.
-const OVERSHOOTS: [f32; 9] = [0.0, 0.25, -0.25, 0.5, -0.5, 0.75, -0.75, 1.0, -1.0];
+/// What an error costs in a weight of the given size, relative to its group's RMS. Large weights
+/// cost more: a plain least-squares fit would clip and shrink them.
+pub type Cost = fn(f32) -> f32;
+
+/// For coarse grids, where sparing the large weights any more would hurt the rest.
+pub const GENTLE: Cost = |size| 1.0 + size;
+/// For Q6_K, the type of output heads, whose largest weights tend to meet the largest inputs.
+pub const STEEP: Cost = |size| 0.25 + size * size;
 
 /// The inclusive range of a format's integer codes.
 #[derive(Clone, Copy)]
@@ -29,6 +35,13 @@ impl Codes {
     /// Codes from zero up, of the given width.
     pub const fn unsigned(bits: u32) -> Self {
         Self { low: 0.0, high: ((1 << bits) - 1) as f32 }
+    }
+
+    /// How far past (positive) or short of (negative) the last level each trial puts the extreme value.
+    /// A finer grid can spare more levels in the hope that the weights fall closer to the others.
+    fn overshoots(self) -> [f32; 10] {
+        let spare = (self.high - self.low + 1.0) / 16.0;
+        from_fn(|trial| if trial < 4 { trial as f32 / 3.0 } else { -spare * (trial - 3) as f32 / 6.0 })
     }
 
     /// The code nearest to `position`.
@@ -75,12 +88,12 @@ pub struct Group<const N: usize> {
 
 impl<const N: usize> Group<N> {
     /// The `index`-th group of a block. `importance` is the mean squared input of each column.
-    pub fn new(block: &[f32], importance: Option<&[f32]>, index: usize) -> Self {
+    #[inline]
+    pub fn new(block: &[f32], importance: Option<&[f32]>, index: usize, cost: Cost) -> Self {
         let values: [f32; N] = from_fn(|i| block[index * N + i]);
-        // Large weights cost more: a plain least-squares fit would clip and shrink them.
         let rms = (Self::sum(|i| values[i] * values[i]) / N as f32).sqrt();
         let unit = reciprocal(rms);
-        let mut costs: [f32; N] = from_fn(|i| 1.0 + values[i].abs() * unit);
+        let mut costs: [f32; N] = from_fn(|i| cost(values[i].abs() * unit));
         if let Some(importance) = importance {
             let columns = &importance[index * N..][..N];
             // Columns that calibration never excited still get a say.
@@ -134,7 +147,7 @@ impl<const N: usize> Group<N> {
     /// The best grid with a level at zero. The peak goes to the negative end, which is longer.
     pub fn fit_centred(&self, codes: Codes) -> Grid {
         let peak = peak(&self.values);
-        let trials = OVERSHOOTS.iter().map(|overshoot| {
+        let trials = codes.overshoots().into_iter().map(|overshoot| {
             let rounded = self.round(Grid::centred(peak / (codes.low - overshoot)), codes);
             let product = Self::sum(|i| self.costs[i] * rounded[i] * self.values[i]);
             let energy = Self::sum(|i| self.costs[i] * rounded[i] * rounded[i]);
@@ -147,7 +160,7 @@ impl<const N: usize> Group<N> {
     pub fn fit_offset(&self, codes: Codes, max_offset: f32) -> Grid {
         let least = self.values.iter().fold(max_offset, |least, &value| least.min(value));
         let most = self.values.iter().fold(least, |most, &value| most.max(value));
-        let trials = OVERSHOOTS.iter().flat_map(|overshoot| {
+        let trials = codes.overshoots().into_iter().flat_map(|overshoot| {
             let scale = (most - least) / (codes.high + overshoot);
             // The overshoot falls on the top end, then on the bottom end.
             [least, least + scale * overshoot].map(|offset| Grid { scale, offset })

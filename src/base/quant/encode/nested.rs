@@ -5,7 +5,7 @@
 
 use std::array::from_fn;
 
-use super::fit::{Codes, Grid, Group, peak, reciprocal};
+use super::fit::{Codes, GENTLE, Grid, Group, STEEP, peak, reciprocal};
 use super::store_half;
 
 const NEIGHBOURS: [f32; 3] = [0.0, -1.0, 1.0];
@@ -13,7 +13,7 @@ const NEIGHBOURS: [f32; 3] = [0.0, -1.0, 1.0];
 /// Q4_K and Q5_K: eight groups of 32, each with a 6-bit scale and a 6-bit downward offset.
 pub fn offset<const BITS: u32>(block: &[f32], importance: Option<&[f32]>, out: &mut [u8]) {
     let (codes, multiples) = (Codes::unsigned(BITS), Codes::unsigned(6));
-    let groups: [Group<32>; 8] = from_fn(|index| Group::new(block, importance, index));
+    let groups: [Group<32>; 8] = from_fn(|index| Group::new(block, importance, index, GENTLE));
     let fitted: [Grid; 8] = from_fn(|index| groups[index].fit_offset(codes, 0.0));
 
     out.fill(0);
@@ -57,7 +57,7 @@ fn pack_multiples(index: usize, scale: u8, drop: u8, packed: &mut [u8]) {
 /// Q6_K: sixteen groups of 16, each with a signed 8-bit scale.
 pub fn q6_k(block: &[f32], importance: Option<&[f32]>, out: &mut [u8]) {
     let (codes, multiples) = (Codes::signed(6), Codes::signed(8));
-    let groups: [Group<16>; 16] = from_fn(|index| Group::new(block, importance, index));
+    let groups: [Group<16>; 16] = from_fn(|index| Group::new(block, importance, index, STEEP));
     let fitted: [f32; 16] = from_fn(|index| groups[index].fit_centred(codes).scale);
 
     out.fill(0);

@@ -1,6 +1,6 @@
 //! The formats with one grid per block of 32 weights: Q8_0, Q4_0, Q5_0, Q4_1 and Q5_1.
 
-use super::fit::{Codes, Grid, Group, peak, reciprocal};
+use super::fit::{Codes, GENTLE, Grid, Group, peak, reciprocal};
 use super::store_half;
 
 /// Eight bits leave nothing for a search to gain, so the peak simply becomes code 127.
@@ -16,7 +16,7 @@ pub fn q8_0(block: &[f32], _importance: Option<&[f32]>, out: &mut [u8]) {
 /// Q4_0 and Q5_0: a scale, then signed codes stored with a bias.
 pub fn centred<const BITS: u32>(block: &[f32], importance: Option<&[f32]>, out: &mut [u8]) {
     let codes = Codes::signed(BITS);
-    let group = Group::<32>::new(block, importance, 0);
+    let group = Group::<32>::new(block, importance, 0, GENTLE);
     let (head, body) = out.split_at_mut(2);
     let grid = Grid::centred(store_half(group.fit_centred(codes).scale, head));
     pack::<BITS>(group.round(grid, codes).map(|code| (code - codes.low) as u8), body);
@@ -25,7 +25,7 @@ pub fn centred<const BITS: u32>(block: &[f32], importance: Option<&[f32]>, out: 
 /// Q4_1 and Q5_1: a scale, an offset, then unsigned codes.
 pub fn offset<const BITS: u32>(block: &[f32], importance: Option<&[f32]>, out: &mut [u8]) {
     let codes = Codes::unsigned(BITS);
-    let group = Group::<32>::new(block, importance, 0);
+    let group = Group::<32>::new(block, importance, 0, GENTLE);
     let fitted = group.fit_offset(codes, f32::INFINITY);
     let grid =
         Grid { scale: store_half(fitted.scale, &mut out[..2]), offset: store_half(fitted.offset, &mut out[2..4]) };
