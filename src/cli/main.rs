@@ -4,6 +4,7 @@ mod convert;
 mod inspect;
 mod plan;
 mod quantize;
+mod run;
 mod synth;
 mod terminal;
 
@@ -25,6 +26,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Run(run::Args),
     Convert(convert::Args),
     Quantize(quantize::Args),
     Inspect(inspect::Args),
@@ -38,6 +40,7 @@ enum Command {
 
 fn run(command: Command) -> Result<()> {
     match command {
+        Command::Run(args) => run::run(args),
         Command::Convert(args) => convert::run(args),
         Command::Quantize(args) => quantize::run(args),
         Command::Inspect(args) => inspect::run(args),

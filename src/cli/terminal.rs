@@ -4,6 +4,7 @@
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use hearth_base::log::{self, Level};
@@ -16,6 +17,9 @@ const INTERRUPTED: i32 = 130;
 
 /// The bar on show, which notes must step around.
 static BAR: Mutex<Option<ProgressBar>> = Mutex::new(None);
+
+/// True while Ctrl-C ends the program. [`stoppable`] work clears it, and Ctrl-C sets it again.
+static STOP: AtomicBool = AtomicBool::new(true);
 
 fn bar() -> MutexGuard<'static, Option<ProgressBar>> {
     BAR.lock().unwrap_or_else(PoisonError::into_inner)
@@ -35,12 +39,23 @@ pub fn start(verbose: bool) {
 pub fn clean_up_on_interrupt() {
     // This fails only if a handler is already there.
     let _ = ctrlc::set_handler(|| {
+        if !STOP.swap(true, Relaxed) {
+            return;
+        }
         if let Some(bar) = bar().take() {
             bar.finish_and_clear();
         }
-        note("hearth: interrupted; unfinished output was discarded");
+        note("hearth: interrupted");
         AtomicFile::discard_all_and_exit(INTERRUPTED)
     });
+}
+
+/// Runs `work`, during which the first Ctrl-C only raises the flag that it is given.
+pub fn stoppable<R>(work: impl FnOnce(&AtomicBool) -> R) -> R {
+    STOP.store(false, Relaxed);
+    let result = work(&STOP);
+    STOP.store(true, Relaxed);
+    result
 }
 
 /// Writes to stdout at once. When the reader has gone, as `head` does, the program ends quietly.

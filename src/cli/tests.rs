@@ -121,3 +121,50 @@ fn a_header_and_its_profile_are_enough_to_plan() {
     assert!(text.contains("by a guess") && text.contains("Estimated tokens/s, not measured"), "{text}");
     assert!(log.contains("activation_11.pt: the file is cut short") && log.lines().count() == 1, "{log}");
 }
+
+/// A tiny random model, whose text is meaningless but repeatable.
+fn with_model() -> TempDir {
+    let folder = TempDir::new().unwrap();
+    succeeds(&mut hearth(folder.path(), &["convert", &fixture("checkpoints/mistral"), "-o", "model.gguf"]));
+    folder
+}
+
+/// Runs the model greedily with `input` piped in, and returns its stdout and stderr.
+fn run_model(folder: &TempDir, arguments: &[&str], input: &str) -> (String, String) {
+    let piped = folder.path().join("input.txt");
+    std::fs::write(&piped, input).unwrap();
+    let mut command = hearth(folder.path(), &["run", "model.gguf", "--temperature", "0", "--threads", "1"]);
+    let output = command.args(arguments).stdin(std::fs::File::open(piped).unwrap()).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    (String::from_utf8(output.stdout).unwrap(), String::from_utf8(output.stderr).unwrap())
+}
+
+#[test]
+fn a_prompt_may_be_an_argument_or_piped() {
+    let folder = with_model();
+    let (text, notes) = run_model(&folder, &["free of\ncharge", "-n", "12"], "");
+    assert!(text.len() > 12 && notes.starts_with("[12 tokens at ") && notes.lines().count() == 1, "{text}{notes}");
+    assert_eq!(run_model(&folder, &["-n", "12"], "\u{feff}free of\r\ncharge\r\n").0, text);
+    assert_ne!(run_model(&folder, &["another", "-n", "12"], "").0, text);
+}
+
+#[test]
+fn a_full_context_forgets_its_past_and_goes_on() {
+    let folder = with_model();
+    let (_, notes) = run_model(&folder, &["free", "--context", "16", "-n", "40"], "");
+    assert!(notes.contains("older half was forgotten") && notes.contains("[40 tokens"), "{notes}");
+
+    let (_, notes) = run_model(&folder, &["--chat", "--template", "vicuna", "-n", "4"], &"the Software\n\n".repeat(8));
+    assert!(notes.contains("turns are forgotten") && notes.matches("tokens/s]").count() == 8, "{notes}");
+
+    let mut command = hearth(folder.path(), &["run", "model.gguf", &"long ".repeat(20), "--context", "16"]);
+    assert_fails_with(&command.output().unwrap(), "raise --context");
+}
+
+#[test]
+fn a_chat_remembers_its_turns() {
+    let folder = with_model();
+    let chat = |input| run_model(&folder, &["--chat", "--template", "vicuna", "-n", "8"], input).0;
+    let (first, second, both) = (chat("one\n"), chat("two\n"), chat("one\ntwo\n"));
+    assert_ne!(both.strip_prefix(&first).unwrap(), second);
+}

@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 const WEIGHTS: &str = "model.safetensors";
 
 fn checkpoint() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/checkpoints/qwen2")
+    crate::harness::fixture("checkpoints/qwen2")
 }
 
 #[derive(Default)]
@@ -95,9 +95,9 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) {
         (404, String::new(), Vec::new())
     };
     let limit = if method == "HEAD" { Some(0) } else { state.cut_after.filter(|_| path == "/storage") };
-    write!(stream, "HTTP/1.1 {status} X\r\n{headers}Content-Length: {}\r\nConnection: close\r\n\r\n", body.len())
-        .unwrap();
-    stream.write_all(&body[..limit.unwrap_or(usize::MAX).min(body.len())]).unwrap();
+    let head = format!("HTTP/1.1 {status} X\r\n{headers}Content-Length: {}\r\nConnection: close\r\n\r\n", body.len());
+    // One write, because a client may hang up as soon as it has seen enough.
+    stream.write_all(&[head.as_bytes(), &body[..limit.unwrap_or(usize::MAX).min(body.len())]].concat()).unwrap();
 }
 
 fn assert_whole(snapshot: &Snapshot) {
@@ -115,7 +115,7 @@ fn a_model_is_downloaded_once_into_the_usual_layout() {
     assert_eq!(snapshot.folder, repository.join("snapshots").join(COMMIT));
     assert_eq!(fs::read_to_string(repository.join("refs/main")).unwrap(), COMMIT);
     #[cfg(unix)]
-    assert_eq!(fs::read_link(snapshot.folder.join(WEIGHTS)).unwrap(), Path::new("../../blobs/weights"));
+    assert_eq!(fs::read_link(snapshot.folder.join(WEIGHTS)).unwrap(), PathBuf::from("../../blobs/weights"));
     assert!(!mock.take_requests().iter().any(|request| request.contains("pytorch") || request.contains("Pooling")));
 
     assert_whole(&mock.fetch("owner/tiny").unwrap());

@@ -1,6 +1,7 @@
 //! Tests that span several crates.
 
 mod adapters;
+mod convert;
 mod decoding;
 mod harness;
 mod hub;

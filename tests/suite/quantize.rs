@@ -10,7 +10,7 @@ use hearth_base::quant::{DType, dequantize_row};
 use tempfile::TempDir;
 
 fn fixture() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/llama.powerinfer.gguf")
+    crate::harness::fixture("llama.powerinfer.gguf")
 }
 
 fn options(recipe: &str) -> Options<'static> {

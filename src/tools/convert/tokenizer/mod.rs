@@ -11,6 +11,7 @@ use std::path::Path;
 use hearth_base::gguf::{Array, Metadata};
 use hearth_base::sys::Mapping;
 use hearth_base::{During, Result, bail, ensure, err};
+use hearth_text::vocab::pre_tokenizer_names;
 use serde_json::Value as Json;
 
 use super::config::{read_json, read_text};
@@ -85,6 +86,9 @@ pub(super) fn describe(
     pre: Option<&str>,
     metadata: &mut Metadata,
 ) -> Result<()> {
+    if let Some(pre) = pre {
+        ensure!(pre_tokenizer_names().any(|name| name == pre), "there is no pre-tokenizer named '{pre}'");
+    }
     let files = Files {
         tokenizer: read_json(&folder.join("tokenizer.json"))?,
         settings: read_json(&folder.join("tokenizer_config.json"))?,
