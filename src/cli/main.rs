@@ -1,6 +1,7 @@
 //! The hearth command. Each subcommand is one file with its `Args` and a `run`.
 
 mod convert;
+mod doctor;
 mod inspect;
 mod plan;
 mod quantize;
@@ -31,6 +32,7 @@ enum Command {
     Quantize(quantize::Args),
     Inspect(inspect::Args),
     Plan(plan::Args),
+    Doctor(doctor::Args),
     Synth(synth::Args),
     /// Print a shell's completion script
     Completions {
@@ -43,6 +45,7 @@ fn run(command: Command) -> Result<()> {
         Command::Run(args) => run::run(args),
         Command::Convert(args) => convert::run(args),
         Command::Quantize(args) => quantize::run(args),
+        Command::Doctor(args) => doctor::run(args),
         Command::Inspect(args) => inspect::run(args),
         Command::Plan(args) => plan::run(args),
         Command::Synth(args) => synth::run(args),

@@ -1,1 +1,23 @@
-//! GPU drivers and kernel launches.
+//! NVIDIA and AMD cards, through a driver that is loaded at run time.
+//!
+//! [`survey`] lists the cards and [`Device::open`] loads the embedded kernels onto one. Memory comes from the device's
+//! budget as a [`Buffer`], and work goes through a [`Queue`], whose methods are the kernels in `kernels/`.
+
+#![allow(unsafe_code)]
+
+pub mod check;
+mod device;
+mod driver;
+mod launch;
+mod memory;
+mod queue;
+mod survey;
+
+pub use device::Device;
+pub use launch::{
+    Attention, CacheRows, Curve, DeviceMatrix, Ending, FEW_TOKENS, FORMATS, Firing, Input, MAX_TOKENS, Norm, Rotation,
+    RowCopy, Target, codes_bytes, partial_sum_bytes,
+};
+pub use memory::{Buffer, Carver, Span};
+pub use queue::{Pinned, Queue};
+pub use survey::{Card, Survey, Vendor, survey};

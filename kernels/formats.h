@@ -1,0 +1,191 @@
+// Reading the weight formats, which stay in their GGUF layout on the device.
+//
+// Each quantized format only has to say how to unpack a "chunk" of 32 weights into signed bytes;
+// every kernel is written once on top of that. Formats carry GGUF's type numbers.
+
+enum { F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8 };
+enum { Q4_K = 12, Q5_K = 13, Q6_K = 14, BF16 = 30, MXFP4 = 39 };
+
+// These expand `CASE(format)` for each format, to turn a run-time format into a constant.
+#define FLOAT_FORMATS(CASE) CASE(F32) CASE(F16) CASE(BF16)
+#define CODE_FORMATS(CASE) \
+    CASE(Q4_0) CASE(Q4_1) CASE(Q5_0) CASE(Q5_1) CASE(Q8_0) CASE(Q4_K) CASE(Q5_K) CASE(Q6_K) CASE(MXFP4)
+
+#define EACH_BYTE(value) (0x01010101u * (value))
+
+// Weight i is `scale[i / 16] * (byte i of codes) + offset`.
+typedef struct {
+    u32 codes[8];
+    float scale[2];
+    float offset;
+} Chunk;
+
+DEVICE int is_float(u32 format) { return format == F32 || format == F16 || format == BF16; }
+DEVICE const u8 *row_start(const Weights weights, u32 row) { return weights.data + (u64)row * weights.row_bytes; }
+
+// Reads `count` words from any address with aligned loads. It can touch up to three bytes on either
+// side, which buffers allow for by starting and ending on multiples of 16.
+DEVICE void read_unaligned(const u8 *from, u32 *words, u32 count) {
+    const u32 skew = (u32)((u64)from & 3);
+    const u8 *aligned = from - skew;
+    u32 low = read_word(aligned);
+    UNROLL for (u32 i = 0; i < count; i++) {
+        const u32 high = i + 1 < count || skew ? read_word(aligned + 4 * (i + 1)) : 0;
+        words[i] = (u32)(((u64)high << 32 | low) >> (skew * 8));
+        low = high;
+    }
+}
+
+// Sixteen bytes hold weights 0-15 in their low halves and 16-31 in their high halves.
+DEVICE void split_nibbles(const u8 *from, u32 *codes) {
+    read_unaligned(from, codes, 4);
+    UNROLL for (u32 i = 0; i < 4; i++) {
+        codes[i + 4] = codes[i] >> 4 & EACH_BYTE(15);
+        codes[i] &= EACH_BYTE(15);
+    }
+}
+
+// Q4_0, Q4_1, Q5_0 and Q5_1: a scale, perhaps a minimum, perhaps 32 fifth bits, then the nibbles.
+DEVICE Chunk unpack_small(const u8 *row, u32 index, int has_minimum, int has_fifth_bit) {
+    const u32 header = 2 + (has_minimum ? 2 : 0) + (has_fifth_bit ? 4 : 0);
+    const u8 *block = row + index * (header + 16);
+    Chunk chunk;
+    chunk.scale[0] = chunk.scale[1] = half_to_float(read_short(block));
+    chunk.offset = has_minimum ? half_to_float(read_short(block + 2)) : chunk.scale[0] * (has_fifth_bit ? -16.0f : -8.0f);
+    split_nibbles(block + header, chunk.codes);
+    if (has_fifth_bit) {
+        u32 fifth;
+        read_unaligned(block + header - 4, &fifth, 1);
+        // The product moves four bits to the bottom of four bytes.
+        UNROLL for (u32 i = 0; i < 8; i++) chunk.codes[i] |= ((fifth >> 4 * i & 15) * 0x00204081u & EACH_BYTE(1)) << 4;
+    }
+    return chunk;
+}
+
+DEVICE Chunk unpack_q8_0(const u8 *row, u32 index) {
+    const u8 *block = row + index * 34;
+    Chunk chunk;
+    chunk.scale[0] = chunk.scale[1] = half_to_float(read_short(block));
+    chunk.offset = 0.0f;
+    read_unaligned(block + 2, chunk.codes, 8);
+    return chunk;
+}
+
+// Q4_K and Q5_K: eight chunks share a 16-byte header with a 6-bit scale and minimum for each.
+DEVICE Chunk unpack_k(const u8 *row, u32 index, int has_fifth_bit) {
+    const u32 part = index % 8, nibbles = has_fifth_bit ? 48 : 16;
+    const u8 *block = row + index / 8 * (nibbles + 128);
+    const Words header = read_words(block);
+    const u32 shift = part % 4 * 8;
+    const u32 scales = header.at[1] >> shift, minima = header.at[2] >> shift, rest = header.at[3] >> shift;
+    const u32 scale = part < 4 ? scales & 63 : (rest & 15) | (scales >> 2 & 48);
+    const u32 minimum = part < 4 ? minima & 63 : (rest >> 4 & 15) | (minima >> 2 & 48);
+    Chunk chunk;
+    chunk.scale[0] = chunk.scale[1] = half_to_float(header.at[0]) * (float)scale;
+    chunk.offset = -half_to_float(header.at[0] >> 16) * (float)minimum;
+    UNROLL for (u32 side = 0; side < 2; side++) {
+        const Words low = read_words(block + nibbles + part / 2 * 32 + side * 16);
+        UNROLL for (u32 i = 0; i < 4; i++) chunk.codes[side * 4 + i] = low.at[i] >> (part % 2 * 4) & EACH_BYTE(15);
+        if (has_fifth_bit) {
+            const Words high = read_words(block + 16 + side * 16);
+            UNROLL for (u32 i = 0; i < 4; i++) chunk.codes[side * 4 + i] |= (high.at[i] >> part & EACH_BYTE(1)) << 4;
+        }
+    }
+    return chunk;
+}
+
+// Subtracts bytewise where all bytes are below 128, with no borrow between them.
+DEVICE u32 subtract_bytes(u32 x, u32 y) { return ((x | EACH_BYTE(128)) - y) ^ EACH_BYTE(128); }
+
+DEVICE Chunk unpack_q6_k(const u8 *row, u32 index) {
+    const u8 *block = row + index / 8 * 210;
+    const u32 side = index / 4 % 2, quarter = index % 4;
+    u32 high[8];
+    Chunk chunk;
+    read_unaligned(block + side * 64 + quarter % 2 * 32, chunk.codes, 8);
+    read_unaligned(block + 128 + side * 32, high, 8);
+    UNROLL for (u32 i = 0; i < 8; i++) {
+        const u32 low = chunk.codes[i] >> (quarter / 2 * 4) & EACH_BYTE(15);
+        chunk.codes[i] = subtract_bytes(low | (high[i] >> (quarter * 2) & EACH_BYTE(3)) << 4, EACH_BYTE(32));
+    }
+    const u32 scales = read_short(block + 192 + index % 8 * 2);
+    const float scale = half_to_float(read_short(block + 208));
+    chunk.scale[0] = scale * (float)(signed char)scales;
+    chunk.scale[1] = scale * (float)(signed char)(scales >> 8);
+    chunk.offset = 0.0f;
+    return chunk;
+}
+
+// A power of two and 4-bit floats. Doubled, their magnitudes are 0, 1, 2, 3, 4, 6, 8 and 12.
+DEVICE Chunk unpack_mxfp4(const u8 *row, u32 index) {
+    const u8 *block = row + index * 17;
+    const u32 exponent = read_byte(block);
+    Chunk chunk;
+    chunk.scale[0] = chunk.scale[1] = 0.5f * bits_to_float(exponent ? exponent << 23 : 1u << 22);
+    chunk.offset = 0.0f;
+    split_nibbles(block + 1, chunk.codes);
+    UNROLL for (u32 i = 0; i < 8; i++) {
+        const u32 bits = chunk.codes[i], large = bits >> 2 & EACH_BYTE(1);
+        const u32 size = (bits & EACH_BYTE(7)) + (bits & large * 3) + 2 * (large & bits & bits >> 1);
+        const u32 negative = (bits >> 3 & EACH_BYTE(1)) * 255;
+        chunk.codes[i] = subtract_bytes(size & ~negative, size & negative);
+    }
+    return chunk;
+}
+
+// Chunk number `index` of a quantized row. With a constant format the choice folds away.
+DEVICE Chunk unpack(u32 format, const u8 *row, u32 index) {
+    switch (format) {
+    case Q4_0: return unpack_small(row, index, 0, 0);
+    case Q4_1: return unpack_small(row, index, 1, 0);
+    case Q5_0: return unpack_small(row, index, 0, 1);
+    case Q5_1: return unpack_small(row, index, 1, 1);
+    case Q8_0: return unpack_q8_0(row, index);
+    case Q4_K: return unpack_k(row, index, 0);
+    case Q5_K: return unpack_k(row, index, 1);
+    case Q6_K: return unpack_q6_k(row, index);
+    default: return unpack_mxfp4(row, index);
+    }
+}
+
+DEVICE void float_piece(u32 format, const u8 *row, u32 piece, float *values) {
+    if (format == F32) {
+        const Words low = read_words(row + piece * 32), high = read_words(row + piece * 32 + 16);
+        UNROLL for (u32 i = 0; i < 4; i++) {
+            values[i] = bits_to_float(low.at[i]);
+            values[i + 4] = bits_to_float(high.at[i]);
+        }
+        return;
+    }
+    const Words pairs = read_words(row + piece * 16);
+    UNROLL for (u32 i = 0; i < 4; i++) {
+        values[2 * i] = format == F16 ? half_to_float(pairs.at[i]) : bits_to_float(pairs.at[i] << 16);
+        values[2 * i + 1] = format == F16 ? half_to_float(pairs.at[i] >> 16) : bits_to_float(pairs.at[i] & 0xffff0000u);
+    }
+}
+
+DEVICE void code_piece(u32 format, const u8 *row, u32 piece, float *values) {
+    const Chunk chunk = unpack(format, row, piece / 4);
+    const float scale = piece & 2 ? chunk.scale[1] : chunk.scale[0];
+    UNROLL for (u32 word = 0; word < 2; word++) {
+        // Selected by value: indexing by `piece` would push the chunk out of registers.
+        const u32 first = chunk.codes[word], second = chunk.codes[word + 2];
+        const u32 third = chunk.codes[word + 4], fourth = chunk.codes[word + 6];
+        const u32 codes = piece & 2 ? (piece & 1 ? fourth : third) : (piece & 1 ? second : first);
+        UNROLL for (u32 i = 0; i < 4; i++) values[word * 4 + i] = scale * (float)(signed char)(codes >> 8 * i) + chunk.offset;
+    }
+}
+
+// Eight weights of a row in any format.
+DEVICE void weight_piece(u32 format, const u8 *row, u32 piece, float *values) {
+    if (is_float(format)) float_piece(format, row, piece, values);
+    else code_piece(format, row, piece, values);
+}
+
+// The same for the fewer formats that a key-value cache can have.
+DEVICE void cache_piece(u32 format, const u8 *row, u32 piece, float *values) {
+    if (format == F16) float_piece(F16, row, piece, values);
+    else if (format == Q8_0) code_piece(Q8_0, row, piece, values);
+    else if (format == Q4_0) code_piece(Q4_0, row, piece, values);
+    else float_piece(F32, row, piece, values);
+}

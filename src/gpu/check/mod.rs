@@ -1,0 +1,169 @@
+//! Every kernel against the CPU: the start-up self-test, and what `hearth doctor` reports.
+
+mod attention;
+mod data;
+mod ffn;
+mod products;
+mod vectors;
+
+use crate::{Buffer, Device, FORMATS, Queue, Span};
+use data::Bench;
+use hearth_base::quant::DType;
+use hearth_base::{During, Result, ensure};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// The size of a check's data. Each check takes from it what makes sense, and all are ragged on purpose.
+#[derive(Clone, Copy)]
+struct Size {
+    rows: usize,
+    /// A multiple of 256, which every format can store.
+    width: usize,
+    tokens: usize,
+}
+
+/// Small enough to take milliseconds and to fit in [`SELF_TEST_BYTES`].
+const QUICK: Size = Size { rows: 13, width: 256, tokens: 1 };
+/// Large enough for every loop to go round again and every grid to have several blocks each way.
+const THOROUGH: Size = Size { rows: 139, width: 1280, tokens: 3 };
+
+/// What a check's output holds.
+#[derive(Clone, Copy)]
+enum Encoding {
+    Rows(DType),
+    /// An activation rounded to 8 bits.
+    Codes,
+    Bytes,
+}
+
+/// A check with its data on the device.
+struct Case {
+    run: Box<dyn Fn(&mut Queue)>,
+    out: Span,
+    encoding: Encoding,
+    /// What the CPU makes of the same data. It is not called when the case is only timed.
+    expected: Box<dyn FnOnce() -> Vec<f32>>,
+    /// The bytes that a run has to move, for GB/s.
+    traffic: usize,
+}
+
+/// One kernel, or the pair that make one step, on one format.
+#[derive(Clone, Copy)]
+pub struct Check {
+    pub kernels: &'static str,
+    pub format: DType,
+    prepare: fn(&mut Bench, Size, DType) -> Result<Case>,
+}
+
+impl Check {
+    pub fn all() -> Vec<Self> {
+        const CACHE: &[DType] = &[DType::F32, DType::F16, DType::Q8_0, DType::Q4_0];
+        const FLOATS: &[DType] = &[DType::F32];
+        let each = |kernels, formats: &[DType], prepare| -> Vec<Self> {
+            formats.iter().map(|&format| Self { kernels, format, prepare }).collect()
+        };
+        let (floats, quantized) = FORMATS.split_at(3);
+        [
+            each("quantize", FLOATS, vectors::quantize as fn(&mut Bench, Size, DType) -> Result<Case>),
+            each("normalize", &[DType::F32, DType::Q8_0], vectors::normalize),
+            each("combine", FLOATS, vectors::combine),
+            each("sigmoid_gate", FLOATS, vectors::sigmoid_gate),
+            each("copy_rows", FLOATS, vectors::copy_rows),
+            each("rotate", FLOATS, vectors::rotate),
+            each("hadamard", FLOATS, vectors::hadamard),
+            each("matvec", FORMATS, products::matvec),
+            each("tile_floats", floats, products::tiles),
+            each("tile_codes", quantized, products::tiles),
+            each("tile_transposed", FORMATS, products::transposed_tiles),
+            each("weigh_rows, sum_shares", FORMATS, products::weighted_rows),
+            each("fire", FORMATS, ffn::fire),
+            each("activate", FLOATS, ffn::activate),
+            each("pack_selection", FLOATS, ffn::pack_selection),
+            each("place_rows", &[DType::MXFP4], ffn::place_rows),
+            each("store_rows", CACHE, attention::store_rows),
+            each("gather_rows", CACHE, attention::gather_rows),
+            each("attend, merge_attention", CACHE, attention::attend),
+        ]
+        .concat()
+    }
+
+    /// Runs the check on small and on larger data, and returns the greater relative error; one that is too large is
+    /// an `Err`.
+    pub fn verify(&self, queue: &mut Queue) -> Result<f32> {
+        let quick = self.compare(&mut Bench::new(queue, None), QUICK)?;
+        Ok(self.compare(&mut Bench::new(queue, None), THOROUGH)?.max(quick))
+    }
+
+    fn compare(&self, bench: &mut Bench, size: Size) -> Result<f32> {
+        let case = (self.prepare)(bench, size, self.format)?;
+        (case.run)(bench.queue);
+        let mut bytes = vec![0; case.out.bytes()];
+        bench.queue.read(case.out, &mut bytes)?;
+        let (found, expected) = (data::decode(case.encoding, &bytes), (case.expected)());
+        let tolerance = match case.encoding {
+            Encoding::Bytes => 0.0,
+            Encoding::Rows(DType::F32) => 1e-4,
+            // The output is itself rounded.
+            Encoding::Rows(DType::F16) => 1e-3,
+            Encoding::Rows(DType::Q4_0) => 0.15,
+            Encoding::Rows(_) | Encoding::Codes => 1e-2,
+        };
+        let error = data::relative_error(&found, &expected);
+        ensure!(error <= tolerance, "its result differs from the CPU's by {error:.1e}");
+        Ok(error)
+    }
+
+    /// Bytes a second, on data that grows until it is far larger than a cache, takes long to process, or would not fit.
+    pub fn bandwidth(&self, queue: &mut Queue) -> Result<f64> {
+        const LONG_ENOUGH: Duration = Duration::from_millis(5);
+        const LARGE_ENOUGH: usize = 192 << 20;
+        let mut size = Size { rows: 128, width: 4096, tokens: 1 };
+        loop {
+            let room = queue.device().room();
+            let mut bench = Bench::new(queue, None);
+            let case = (self.prepare)(&mut bench, size, self.format)?;
+            let mut time = |runs: u32| {
+                let start = Instant::now();
+                (0..runs).for_each(|_| (case.run)(bench.queue));
+                bench.queue.finish().map(|()| start.elapsed() / runs)
+            };
+            let is_slow = time(1)? > LONG_ENOUGH && time(1)? > LONG_ENOUGH;
+            let each = time(if is_slow { 1 } else { 10 })?;
+            let is_cramped = (room - bench.queue.device().room()) * 3 > room;
+            if is_slow || is_cramped || case.traffic >= LARGE_ENOUGH || size.rows >= 1 << 15 {
+                return Ok(case.traffic as f64 / each.as_secs_f64());
+            }
+            size.rows *= 2;
+        }
+    }
+}
+
+/// Runs every check on small data, and names the first kernel that is wrong.
+pub fn self_test(device: &Arc<Device>) -> Result<()> {
+    let mut queue = Queue::new(device)?;
+    // One allocation serves all the checks, as a driver takes longer to allocate than to run them.
+    let pool = Buffer::new(device, SELF_TEST_BYTES)?;
+    Check::all().iter().try_for_each(|check| {
+        let outcome = check.compare(&mut Bench::new(&mut queue, Some(pool.span())), QUICK);
+        outcome.map(drop).during(|| format!("kernel {} on {}", check.kernels, check.format))
+    })?;
+    replay(&mut queue, pool.span().part(0, 4)).during(|| "graph replay")
+}
+
+/// Sends the same batch three times, as generation does: call by call, then captured, then replayed.
+fn replay(queue: &mut Queue, value: Span) -> Result<()> {
+    let area = queue.pinned(8)?;
+    queue.expect_repeats(true);
+    for input in [1.0f32, 2.0, 3.0] {
+        queue.host(area)?[0] = input;
+        queue.send(area, 0, value);
+        [2.0, 3.0, 5.0].into_iter().for_each(|factor| queue.affine(value, 1, 1, factor, None));
+        queue.fetch(value, area, 4);
+        let found = queue.host::<f32>(area)?[1];
+        ensure!(found == 30.0 * input, "it gave {found} for {}", 30.0 * input);
+    }
+    Ok(())
+}
+
+/// What the self-test takes from the budget while it runs.
+pub const SELF_TEST_BYTES: usize = 96 << 10;

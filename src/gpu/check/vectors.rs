@@ -1,0 +1,143 @@
+//! Checks of the steps on activations.
+
+use super::data::{Bench, dot, with_sums};
+use super::{Case, Encoding, Size};
+use crate::{Norm, Rotation, RowCopy, codes_bytes};
+use hearth_base::Result;
+use hearth_base::quant::DType;
+use hearth_cpu::{RopePairs, rope};
+
+const FLOATS: Encoding = Encoding::Rows(DType::F32);
+
+pub(super) fn quantize(bench: &mut Bench, Size { rows, width, .. }: Size, _: DType) -> Result<Case> {
+    let count = rows * (width - 32);
+    let ((input, values), out) = (bench.floats(count)?, bench.space(codes_bytes(count))?);
+    Ok(Case {
+        run: Box::new(move |queue| queue.quantize(input, count, out)),
+        out,
+        encoding: Encoding::Codes,
+        traffic: input.bytes() + out.bytes(),
+        expected: Box::new(move || with_sums(&values)),
+    })
+}
+
+/// LayerNorm to floats, or with a quantized format, RMS to the rounded form.
+pub(super) fn normalize(bench: &mut Bench, Size { rows, width, .. }: Size, format: DType) -> Result<Case> {
+    let (width, centre, epsilon) = (width - 32, format == DType::F32, 0.01);
+    let ((input, values), floats) = (bench.floats(rows * width)?, bench.space(rows * width * 4)?);
+    let ((weight_span, weight), (bias_span, bias)) = (bench.floats(width)?, bench.floats(width)?);
+    let rounded = if centre { None } else { Some(bench.space(codes_bytes(rows * width))?) };
+    let norm = Norm { width, weight: Some(weight_span), bias: Some(bias_span), centre, epsilon };
+    Ok(Case {
+        run: Box::new(move |queue| queue.normalize(norm, input, rows, floats, rounded)),
+        out: rounded.unwrap_or(floats),
+        encoding: if centre { FLOATS } else { Encoding::Codes },
+        traffic: input.bytes() * 2,
+        expected: Box::new(move || {
+            let mut values = values;
+            for row in values.chunks_mut(width) {
+                let mean = if centre { row.iter().sum::<f32>() / width as f32 } else { 0.0 };
+                row.iter_mut().for_each(|x| *x -= mean);
+                let scale = (dot(row, row) / width as f32 + epsilon).powf(-0.5);
+                row.iter_mut().enumerate().for_each(|(i, x)| *x = *x * scale * weight[i] + bias[i]);
+            }
+            if centre { values } else { with_sums(&values) }
+        }),
+    })
+}
+
+pub(super) fn combine(bench: &mut Bench, Size { rows, width, .. }: Size, _: DType) -> Result<Case> {
+    let (width, count) = (width - 3, rows * (width - 3));
+    let ((out, values), (addend_span, addend)) = (bench.floats(count)?, bench.floats(count)?);
+    Ok(Case {
+        run: Box::new(move |queue| {
+            queue.affine(out, width, rows, 3.0, Some(addend_span));
+            queue.soft_cap(out, count, 2.0);
+            queue.add(out, addend_span, count, 0.5);
+        }),
+        out,
+        encoding: FLOATS,
+        traffic: out.bytes() * 7,
+        expected: Box::new(move || {
+            (0..count).map(|i| 2.0 * ((3.0 * values[i] + addend[i % width]) / 2.0).tanh() + 0.5 * addend[i]).collect()
+        }),
+    })
+}
+
+pub(super) fn sigmoid_gate(bench: &mut Bench, Size { rows, width, .. }: Size, _: DType) -> Result<Case> {
+    let run = width - 3;
+    let ((out, values), (gates_span, gates)) = (bench.floats(rows * run)?, bench.floats(rows)?);
+    Ok(Case {
+        run: Box::new(move |queue| queue.sigmoid_gate(out, rows * run, gates_span, run)),
+        out,
+        encoding: FLOATS,
+        traffic: out.bytes() * 2,
+        expected: Box::new(move || (0..rows * run).map(|i| values[i] / (1.0 + (-gates[i / run]).exp())).collect()),
+    })
+}
+
+/// Takes part of each row, picks some of the rows, and adds multiples of those back.
+pub(super) fn copy_rows(bench: &mut Bench, Size { rows, width: stride, .. }: Size, _: DType) -> Result<Case> {
+    let (width, picked) = (stride - 5, rows / 2);
+    let ((input, values), (factors_span, factors)) = (bench.floats(rows * stride)?, bench.floats(picked)?);
+    let (picks_span, picks) = bench.picks(picked, rows)?;
+    let (out, spare) = (bench.space(rows * width * 4)?, bench.space(picked * width * 4)?);
+    Ok(Case {
+        run: Box::new(move |queue| {
+            queue.copy_rows(input.skip(5 * 4), out, rows, width, RowCopy::Strided(stride));
+            queue.copy_rows(out, spare, picked, width, RowCopy::From(picks_span));
+            queue.copy_rows(spare, out, picked, width, RowCopy::AddTo { targets: picks_span, factors: factors_span });
+        }),
+        out,
+        encoding: FLOATS,
+        traffic: out.bytes() * 2 + spare.bytes() * 5,
+        expected: Box::new(move || {
+            let mut scales = vec![1.0; rows];
+            picks.iter().zip(&factors).for_each(|(&row, factor)| scales[row] += factor);
+            values.chunks(stride).zip(scales).flat_map(|(row, scale)| row[5..].iter().map(move |x| x * scale)).collect()
+        }),
+    })
+}
+
+/// Two tensors by adjacent pairs, then the first again by halves.
+pub(super) fn rotate(bench: &mut Bench, Size { rows: tokens, width, .. }: Size, _: DType) -> Result<Case> {
+    let (head_size, pairs, heads) = (64, 24, width / 64);
+    let ((out, values), (angles, table)) = (bench.floats(tokens * (width + 64))?, bench.floats(tokens * pairs * 2)?);
+    let rotation = Rotation { angles, head_size, pairs, halves: false };
+    Ok(Case {
+        run: Box::new(move |queue| {
+            queue.rotate(rotation, tokens, (out, heads), Some((out.skip(tokens * width * 4), 1)));
+            queue.rotate(Rotation { halves: true, ..rotation }, tokens, (out, heads), None);
+        }),
+        out,
+        encoding: FLOATS,
+        traffic: out.bytes() * 3,
+        expected: Box::new(move || {
+            let mut values = values;
+            let (first, second) = values.split_at_mut(tokens * width);
+            let tables = table.as_chunks().0.chunks(pairs);
+            for ((first, second), table) in first.chunks_mut(width).zip(second.chunks_mut(head_size)).zip(tables) {
+                rope(first, head_size, table, RopePairs::Adjacent);
+                rope(second, head_size, table, RopePairs::Adjacent);
+                rope(first, head_size, table, RopePairs::Halves);
+            }
+            values
+        }),
+    })
+}
+
+pub(super) fn hadamard(bench: &mut Bench, Size { rows, tokens, .. }: Size, _: DType) -> Result<Case> {
+    let run = if tokens == 1 { 64 } else { 512 };
+    let (out, values) = bench.floats(rows * run)?;
+    Ok(Case {
+        run: Box::new(move |queue| queue.hadamard(out, rows * run, run)),
+        out,
+        encoding: FLOATS,
+        traffic: out.bytes() * 2,
+        expected: Box::new(move || {
+            let entry = |i: usize, j: usize| (1.0 - 2.0 * ((i & j).count_ones() % 2) as f32) / (run as f32).sqrt();
+            let matrix: Vec<f32> = (0..run * run).map(|at| entry(at / run, at % run)).collect();
+            values.chunks(run).flat_map(|values| matrix.chunks(run).map(|row| dot(row, values))).collect()
+        }),
+    })
+}

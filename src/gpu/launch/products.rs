@@ -1,0 +1,103 @@
+//! Matrix products.
+
+use super::args::{self, Kernel, TILE, at};
+use super::{DeviceMatrix, FEW_TOKENS, Input, blocks, warp_blocks};
+use crate::{Queue, Span};
+
+/// What happens to a product last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    Store,
+    Relu,
+    /// Adds it to what is there, which saves a launch for a residual.
+    Add,
+}
+
+/// A matrix and where its product goes, as `product * scale + bias`.
+#[derive(Clone, Copy, Debug)]
+pub struct Target {
+    pub matrix: DeviceMatrix,
+    pub bias: Option<Span>,
+    pub out: Span,
+    pub scale: f32,
+    pub ending: Ending,
+}
+
+impl Target {
+    pub fn new(matrix: DeviceMatrix, out: Span) -> Self {
+        Self { matrix, bias: None, out, scale: 1.0, ending: Ending::Store }
+    }
+
+    fn args(&self, outputs: usize, tokens: usize) -> args::Target {
+        let ending = match self.ending {
+            Ending::Store => 0,
+            Ending::Relu => args::ENDING_RELU,
+            Ending::Add => args::ENDING_ADD,
+        };
+        args::Target {
+            weights: self.matrix.args(),
+            bias: at(self.bias, outputs),
+            out: at(self.out, outputs * tokens),
+            rows: outputs as u32,
+            ending: ending as u32,
+            scale: self.scale,
+        }
+    }
+}
+
+/// How many blocks divide a transposed matrix's rows between them: enough to fill a card at one token.
+fn shares(rows: usize, tokens: usize) -> usize {
+    rows.div_ceil(32).min(128 / tokens.max(1)).max(1)
+}
+
+/// The scratch that [`Queue::multiply_transposed`] needs for up to `rows` rows and `tokens` tokens.
+pub fn partial_sum_bytes(rows: usize, cols: usize, tokens: usize) -> usize {
+    (1..=tokens.min(FEW_TOKENS)).map(|tokens| shares(rows, tokens) * tokens * cols * 4).max().unwrap_or(0)
+}
+
+impl Queue {
+    /// Multiplies each matrix by the input. At a few tokens, three matrices share a launch.
+    pub fn multiply(&mut self, input: Input, targets: &[Target]) {
+        targets.iter().for_each(|target| input.check_against(&target.matrix));
+        let target_args = |target: &Target| target.args(target.matrix.rows, input.tokens);
+        if input.tokens <= FEW_TOKENS {
+            for group in targets.chunks(3) {
+                let [first, second, third] = [0, 1, 2].map(|i| group.get(i).map(target_args).unwrap_or_default());
+                let grid = warp_blocks(group.iter().map(|target| target.matrix.rows).sum(), input.tokens);
+                self.launch(Kernel::Matvec, grid, args::MatvecArgs { input: input.args(), first, second, third });
+            }
+            return;
+        }
+        for target in targets {
+            let kernel = if target.matrix.is_quantized() { Kernel::TileCodes } else { Kernel::TileFloats };
+            let grid = [input.tokens.div_ceil(TILE), target.matrix.rows.div_ceil(TILE), 1];
+            self.launch(kernel, grid, args::TileArgs { input: input.args(), target: target_args(target) });
+        }
+    }
+
+    /// Sums the matrix's rows, weighted by `hidden`, which has a value for each row and token. At a few tokens, rows
+    /// with a weight of zero are never read.
+    pub fn multiply_transposed(&mut self, hidden: Span, tokens: usize, target: Target, scratch: Span) {
+        let DeviceMatrix { rows, cols, .. } = target.matrix;
+        let target_args = target.args(cols, tokens);
+        if tokens > FEW_TOKENS {
+            let input = Input { values: hidden, codes: None, width: rows, tokens }.args();
+            let grid = [tokens.div_ceil(TILE), cols.div_ceil(TILE), 1];
+            return self.launch(Kernel::TileTransposed, grid, args::TileArgs { input, target: target_args });
+        }
+        let shares = shares(rows, tokens);
+        let count = tokens * shares * cols;
+        let weigh = args::WeighRowsArgs {
+            weights: target_args.weights,
+            hidden: at(hidden, rows * tokens),
+            partial: at(scratch, count),
+            slots: rows as u32,
+            width: cols as u32,
+            shares: shares as u32,
+            share_slots: rows.div_ceil(shares) as u32,
+        };
+        self.launch(Kernel::WeighRows, [blocks(cols / 8), shares, tokens], weigh);
+        let sum = args::SumSharesArgs { partial: at(scratch, count), target: target_args, shares: shares as u32 };
+        self.launch(Kernel::SumShares, [cols.div_ceil(32), tokens, 1], sum);
+    }
+}

@@ -1,0 +1,125 @@
+//! Finding the machine's cards and choosing one.
+
+use crate::driver::{self, Driver};
+use hearth_base::{During, Result, ensure, err, settings};
+use std::fmt;
+use std::sync::OnceLock;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Vendor {
+    Cuda,
+    Hip,
+}
+
+impl Vendor {
+    /// As `HEARTH_DEVICE` spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Cuda => "cuda",
+            Self::Hip => "hip",
+        }
+    }
+}
+
+/// A card that a driver reports.
+pub struct Card {
+    pub vendor: Vendor,
+    /// Its number among the vendor's cards.
+    pub ordinal: usize,
+    pub name: String,
+    /// The instruction set, such as `sm_89` or `gfx1100`.
+    pub target: String,
+    pub total_bytes: u64,
+    pub(crate) image: Option<&'static [u8]>,
+    pub(crate) driver: &'static dyn Driver,
+}
+
+impl Card {
+    /// Whether the library holds kernels for this card.
+    pub fn is_supported(&self) -> bool {
+        self.image.is_some()
+    }
+}
+
+impl fmt::Display for Card {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{} ({}, {})", self.vendor.name(), self.ordinal, self.name, self.target)
+    }
+}
+
+/// What the drivers reported, NVIDIA's cards first.
+pub struct Survey {
+    pub cards: Vec<Card>,
+    /// Why a driver that is installed cannot be used.
+    pub problems: Vec<String>,
+    process: u32,
+}
+
+/// Starts the drivers, the first time that it is called in a process.
+pub fn survey() -> &'static Survey {
+    static SURVEY: OnceLock<Survey> = OnceLock::new();
+    SURVEY.get_or_init(|| {
+        let mut survey = Survey { cards: Vec::new(), problems: Vec::new(), process: std::process::id() };
+        for (vendor, loaded) in [(Vendor::Cuda, driver::cuda::load()), (Vendor::Hip, driver::hip::load())] {
+            let listed = loaded.and_then(|driver| driver.map_or(Ok(()), |found| survey.add(vendor, Box::leak(found))));
+            survey.problems.extend(listed.during(|| vendor.name()).err().map(|error| error.to_string()));
+        }
+        survey
+    })
+}
+
+impl Survey {
+    fn add(&mut self, vendor: Vendor, driver: &'static dyn Driver) -> Result<()> {
+        for ordinal in 0..driver.device_count()? {
+            let driver::Description { name, target, total_bytes, image } = driver.describe(ordinal)?;
+            self.cards.push(Card { vendor, ordinal, name, target, total_bytes, image, driver });
+        }
+        Ok(())
+    }
+
+    /// The card that `HEARTH_DEVICE` names, or else number `main_gpu`. `None` means that the CPU was asked for, or that
+    /// there is no card and none was named.
+    pub fn choose(main_gpu: usize) -> Result<Option<&'static Card>> {
+        let setting = settings::get("HEARTH_DEVICE").map(|text| text.to_ascii_lowercase());
+        let (vendor, index) = match setting.as_deref() {
+            Some("cpu" | "none") => return Ok(None),
+            Some(text) => parse_choice(text, main_gpu)
+                .ok_or_else(|| err!("HEARTH_DEVICE={text}: expected cpu, a number, cuda, cuda:N, hip or hip:N"))?,
+            None if survey().cards.is_empty() => return Ok(None),
+            None => (None, main_gpu),
+        };
+        let cards: Vec<_> = survey().cards.iter().filter(|card| vendor.is_none_or(|it| it == card.vendor)).collect();
+        let kind = vendor.map_or("GPU", Vendor::name);
+        let missing = || err!("there is no {kind} device {index}: the drivers report {}", cards.len());
+        cards.get(index).map(|card| Some(*card)).ok_or_else(missing)
+    }
+
+    /// Fails in the child of a `fork`, where a driver that the parent started may hang or crash on any call.
+    pub(crate) fn check_process(&self) -> Result<()> {
+        ensure!(self.process == std::process::id(), "the GPU cannot be used after a fork; start a new process instead");
+        Ok(())
+    }
+}
+
+fn parse_choice(text: &str, default: usize) -> Option<(Option<Vendor>, usize)> {
+    let (name, index) = text.split_once(':').map_or((text, None), |(name, index)| (name, Some(index)));
+    match [Vendor::Cuda, Vendor::Hip].into_iter().find(|vendor| vendor.name() == name) {
+        Some(vendor) => Some((Some(vendor), index.map_or(Some(default), |index| index.parse().ok())?)),
+        None => Some((None, text.parse().ok()?)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_choice_is_a_vendor_a_number_or_both() {
+        assert_eq!(parse_choice("2", 5), Some((None, 2)));
+        assert_eq!(parse_choice("hip", 5), Some((Some(Vendor::Hip), 5)));
+        assert_eq!(parse_choice("cuda:1", 5), Some((Some(Vendor::Cuda), 1)));
+        for text in ["cuda:", "cuda:-1", "metal", "1:1", ":"] {
+            assert_eq!(parse_choice(text, 0), None, "{text}");
+        }
+    }
+}

@@ -1,0 +1,204 @@
+// Streams, events and graphs. Work runs as late as the rules allow, which is when the host waits
+// for it: host code that reads or reuses memory without waiting gets wrong results every time.
+
+#include "driver.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct Work {
+    enum { LAUNCH, TO_DEVICE, TO_HOST, FILL } kind;
+    struct Work *next;
+    const Kernel *kernel;
+    unsigned grid[3];
+    char *to;
+    // NULL for a copy from ordinary memory, whose bytes were staged in `payload`.
+    const char *from;
+    size_t bytes;
+    size_t payload_bytes;
+    _Alignas(16) char payload[];
+} Work;
+
+static void append(Object *list, const Work *header, const void *payload) {
+    Work *work = malloc(sizeof *work + header->payload_bytes);
+    if (!work) violation("out of host memory");
+    *work = *header;
+    work->next = NULL;
+    if (work->payload_bytes) memcpy(work->payload, payload, work->payload_bytes);
+    *(list->first ? &list->last->next : &list->first) = work;
+    list->last = work;
+    list->given++;
+}
+
+static Work *take_first(Object *list) {
+    Work *work = list->first;
+    list->first = work->next;
+    list->done++;
+    return work;
+}
+
+static int enqueue(void *handle, const Work *header, const void *payload) {
+    Object *stream = object_of(handle, STREAM);
+    if (!sticky_error) append(stream->capture ? stream->capture : stream, header, payload);
+    return sticky_error;
+}
+
+static void run_launch(const Work *work) {
+    if (fault_is_due("crash", ++stats.launches)) {
+        sticky_error = ILLEGAL_ADDRESS;
+        return;
+    }
+    last_write = NULL;
+    run_kernel(work->kernel, work->grid, work->payload);
+    const char *victim = planted("wrong");
+    if (victim && last_write && !strcmp(victim, work->kernel->name)) {
+        stats.faults++;
+        // A large float, a large pair of halves, and wrong in every byte but by chance.
+        *(uint32_t *)((uintptr_t)last_write & ~(uintptr_t)3) = 0x5a5a5a5a;
+    }
+}
+
+static void run(const Work *work) {
+    if (work->kind == LAUNCH) {
+        run_launch(work);
+    } else if (work->kind == TO_HOST) {
+        check_device_range((uintptr_t)work->from, work->bytes);
+        memcpy(work->to, work->from, work->bytes);
+        stats.bytes_to_host += work->bytes;
+    } else {
+        check_device_range((uintptr_t)work->to, work->bytes);
+        if (work->kind == FILL) {
+            memset(work->to, work->payload[0], work->bytes);
+            return;
+        }
+        memcpy(work->to, work->from ? work->from : work->payload, work->bytes);
+        stats.bytes_to_device += work->bytes;
+    }
+}
+
+static void run_until(Object *stream, uint64_t point) {
+    if (stream->done >= point) return;
+    open_device_memory(true);
+    while (stream->done < point) {
+        Work *work = take_first(stream);
+        if (!sticky_error) run(work);
+        free(work);
+    }
+    open_device_memory(false);
+}
+
+void run_all_streams(void) {
+    for (Object *object = objects; object; object = object->next)
+        if (object->kind == STREAM) run_until(object, object->given);
+}
+
+static Object *stream_outside_capture(void *handle) {
+    Object *stream = object_of(handle, STREAM);
+    if (stream->capture) violation("this call is not allowed on a stream that is capturing");
+    return stream;
+}
+
+int create_handle(void **handle, Kind kind) {
+    if (sticky_error) return sticky_error;
+    return (*handle = create_object(kind)) ? OK : OUT_OF_MEMORY;
+}
+
+int destroy_handle(void *handle, Kind kind) {
+    Object *object = object_of(handle, kind);
+    if (kind == STREAM) run_until(stream_outside_capture(object), object->given);
+    while (object->first) free(take_first(object));
+    destroy_object(object);
+    return OK;
+}
+
+int wait_for_stream(void *handle) {
+    Object *stream = stream_outside_capture(handle);
+    stats.host_waits++;
+    run_until(stream, stream->given);
+    return sticky_error;
+}
+
+int record_event(void *handle, void *stream) {
+    Object *event = object_of(handle, EVENT);
+    event->stream = stream_outside_capture(stream);
+    event->given = event->stream->given;
+    return sticky_error;
+}
+
+int wait_for_event(void *handle) {
+    const Object *event = object_of(handle, EVENT);
+    if (!event->stream) violation("waiting for an event that was never recorded");
+    Object *stream = stream_outside_capture(event->stream);
+    stats.host_waits++;
+    run_until(stream, event->given);
+    // The device has kernels in hand while the host carries on: the two work at once.
+    const Work *work = stream->first;
+    while (work && work->kind != LAUNCH) work = work->next;
+    stats.overlapped_waits += work != NULL;
+    return sticky_error;
+}
+
+int copy_to_device(uintptr_t to, const void *from, size_t bytes, void *stream) {
+    check_device_range(to, bytes);
+    const bool pinned = is_pinned(from, bytes);
+    if (!pinned) stream_outside_capture(stream);
+    const Work work = {TO_DEVICE, .to = (char *)to, .from = pinned ? from : NULL, .bytes = bytes,
+                       .payload_bytes = pinned ? 0 : bytes};
+    return enqueue(stream, &work, from);
+}
+
+int copy_to_host(void *to, uintptr_t from, size_t bytes, void *stream) {
+    check_device_range(from, bytes);
+    if (!is_pinned(to, bytes)) stream_outside_capture(stream);
+    return enqueue(stream, &(Work){TO_HOST, .to = to, .from = (const char *)from, .bytes = bytes}, NULL);
+}
+
+int fill_device(uintptr_t to, unsigned char value, size_t bytes, void *stream) {
+    check_device_range(to, bytes);
+    return enqueue(stream, &(Work){FILL, .to = (char *)to, .bytes = bytes, .payload_bytes = 1}, &value);
+}
+
+int launch(const void *function, const unsigned grid[3], const unsigned block[3], unsigned shared_bytes, void *stream,
+           void **params, void **extra, uintptr_t end) {
+    const Kernel *kernel = function;
+    if (params || !extra || extra[0] != (void *)1 || extra[2] != (void *)2 || extra[4] != (void *)end)
+        violation("%s: the parameters must come as one buffer, in this vendor's form", kernel->name);
+    const size_t size = *(const size_t *)extra[3];
+    if (size != kernel->args_size) violation("%s takes %u bytes, not %zu", kernel->name, kernel->args_size, size);
+    if (block[0] != kernel->threads || block[1] != 1 || block[2] != 1 || shared_bytes)
+        violation("%s needs blocks of %u threads and no dynamic shared memory", kernel->name, kernel->threads);
+    // AMD's limit on the first dimension is the lower one, and NVIDIA's on the others.
+    if (!grid[0] || !grid[1] || !grid[2] || (uint64_t)grid[0] * block[0] >> 32 || grid[1] > 65535 || grid[2] > 65535)
+        return INVALID_VALUE;
+    if (fault_is_due("launch", ++stats.launch_calls)) return LAUNCH_REFUSED;
+    const Work work = {LAUNCH, .kernel = kernel, .grid = {grid[0], grid[1], grid[2]}, .payload_bytes = size};
+    return enqueue(stream, &work, extra[1]);
+}
+
+int begin_capture(void *handle) { return create_handle((void **)&stream_outside_capture(handle)->capture, GRAPH); }
+
+int end_capture(void *handle, void **graph) {
+    Object *stream = object_of(handle, STREAM);
+    if (!stream->capture) violation("ending a capture that did not begin");
+    *graph = stream->capture;
+    stream->capture = NULL;
+    return OK;
+}
+
+static void append_all(Object *to, const Object *from) {
+    for (const Work *work = from->first; work; work = work->next) append(to, work, work->payload);
+}
+
+int instantiate(void **executable, void *graph) {
+    const int status = create_handle(executable, EXECUTABLE);
+    if (status == OK) append_all(*executable, object_of(graph, GRAPH));
+    return status;
+}
+
+int launch_graph(void *executable, void *stream) {
+    if (sticky_error) return sticky_error;
+    if (fault_is_due("launch", ++stats.launch_calls)) return LAUNCH_REFUSED;
+    stats.graph_launches++;
+    append_all(stream_outside_capture(stream), object_of(executable, EXECUTABLE));
+    return OK;
+}
