@@ -96,6 +96,8 @@ typedef struct ggml_tensor ggml_tensor;
 
 typedef struct ggml_threadpool ggml_threadpool;
 
+typedef struct gguf_context gguf_context;
+
 typedef struct ggml_backend_buffer_type *ggml_backend_buffer_type_t;
 
 typedef struct ggml_backend_device *ggml_backend_dev_t;

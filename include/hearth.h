@@ -12,4 +12,40 @@
 #include "llama.h"
 
 
+// What a context has computed since it was created, or since `llama_perf_context_reset`.
+typedef struct hearth_work {
+  uint64_t tokens;
+  // FFN neurons whose first product was computed, over all tokens and layers.
+  uint64_t neurons_computed;
+  // FFN neurons that a dense pass would have computed.
+  uint64_t neurons_total;
+  // Bytes of weights read.
+  uint64_t weight_bytes;
+} hearth_work;
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// Hearth's own version, such as "0.1.0". Upstream lacks this symbol, so `dlsym` can tell the two apart.
+const char *hearth_version(void);
+
+// Overrides the `HEARTH_*` variable `name` for the whole process; a NULL `value` goes back to the environment. Set it
+// before loading the model or creating the context that it is for. Returns false for an unknown name.
+bool hearth_setting_set(const char *name,
+                        const char *value);
+
+// Writes a setting's value as `snprintf` would, and returns its whole length: 0 if it is not set, -1 for an unknown
+// name.
+int32_t hearth_setting_get(const char *name,
+                           char *buf,
+                           size_t buf_size);
+
+// The context's counters; all 0 for NULL.
+struct hearth_work hearth_context_work(const struct llama_context *ctx);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
 #endif  /* HEARTH_H */

@@ -210,8 +210,30 @@ enum llama_process_type {
   LLAMA_PROCESS_TYPE_DECODE = 1,
 };
 
+struct llama_sampler;
+
+// How many distinct sequence breakers a DRY sampler uses.
+#define LLAMA_DRY_MAX_SEQ_BREAKERS 64
+
 // As a seed: choose one at random.
 #define LLAMA_DEFAULT_SEED 4294967295
+
+// A LoRA adapter for one model.
+typedef struct llama_adapter_lora llama_adapter_lora;
+
+// The input of `llama_process`. It may outlive its context, and is for one thread at a time.
+typedef struct llama_batch_ext llama_batch_ext;
+
+// One user's sequences, caches and threads on a model. Calls from several threads take turns.
+typedef struct llama_context llama_context;
+
+typedef struct llama_memory_i llama_memory_i;
+
+// A loaded model. Any number of threads and contexts may share it.
+typedef struct llama_model llama_model;
+
+// A model's vocabulary. It lives as long as the model, and any number of threads may use it.
+typedef struct llama_vocab llama_vocab;
 
 // An index into the vocabulary.
 typedef int32_t llama_token;
@@ -221,6 +243,138 @@ typedef int32_t llama_pos;
 
 // One of a context's sequences, from 0 to `llama_n_seq_max() - 1`.
 typedef int32_t llama_seq_id;
+
+// The input of `llama_decode` and `llama_encode`. Each array has one element per token.
+typedef struct llama_batch {
+  int32_t n_tokens;
+  // NULL to pass embeddings instead.
+  llama_token *token;
+  // One row of `llama_model_n_embd_inp` values per token.
+  float *embd;
+  // NULL continues each sequence.
+  llama_pos *pos;
+  // How many sequences each token belongs to; NULL is one.
+  int32_t *n_seq_id;
+  // Which sequences those are; NULL is sequence 0.
+  llama_seq_id **seq_id;
+  // Nonzero asks for the token's output; NULL asks for the last one's.
+  int8_t *logits;
+} llama_batch;
+
+// One message of a conversation.
+typedef struct llama_chat_message {
+  const char *role;
+  const char *content;
+} llama_chat_message;
+
+// A context's KV cache and recurrent states. It lives as long as the context.
+typedef struct llama_memory_i *llama_memory_t;
+
+// Bits that choose what a sequence's state holds.
+typedef uint32_t llama_state_seq_flags;
+
+// The settings of a sampler chain.
+typedef struct llama_sampler_chain_params {
+  // Whether to skip timing.
+  bool no_perf;
+} llama_sampler_chain_params;
+
+// A token with its logit and its probability.
+typedef struct llama_token_data {
+  llama_token id;
+  float logit;
+  float p;
+} llama_token_data;
+
+// The candidates for the next token. A sampler may move `data` forward and lower `size`.
+typedef struct llama_token_data_array {
+  struct llama_token_data *data;
+  size_t size;
+  // An index into `data`, or -1.
+  int64_t selected;
+  // Whether the logits are in descending order.
+  bool sorted;
+} llama_token_data_array;
+
+// The tensors of backend sampling, which Hearth does not run.
+typedef struct llama_sampler_data {
+  ggml_tensor *logits;
+  ggml_tensor *probs;
+  ggml_tensor *sampled;
+  ggml_tensor *candidates;
+} llama_sampler_data;
+
+// The callbacks of a sampler. Only `apply` is required; `clone` and `free` are too if it has state.
+// The `backend_*` ones are never called.
+typedef struct llama_sampler_i {
+  const char *(*name)(const struct llama_sampler *smpl);
+  void (*accept)(struct llama_sampler *smpl, llama_token token);
+  void (*apply)(struct llama_sampler *smpl, struct llama_token_data_array *cur_p);
+  void (*reset)(struct llama_sampler *smpl);
+  struct llama_sampler *(*clone)(const struct llama_sampler *smpl);
+  void (*free)(struct llama_sampler *smpl);
+  bool (*backend_init)(struct llama_sampler *smpl,
+                       ggml_backend_buffer_type_t buft,
+                       uint32_t n_outputs_max_per_seq);
+  void (*backend_accept)(struct llama_sampler *smpl,
+                         ggml_context *ctx,
+                         ggml_cgraph *gf,
+                         ggml_tensor *selected_token);
+  void (*backend_apply)(struct llama_sampler *smpl,
+                        ggml_context *ctx,
+                        ggml_cgraph *gf,
+                        struct llama_sampler_data *data);
+  void (*backend_set_input)(struct llama_sampler *smpl);
+  void (*backend_reset)(struct llama_sampler *smpl);
+  void (*copy_state)(const struct llama_sampler *src, struct llama_sampler *dst);
+} llama_sampler_i;
+
+// A sampler's own state.
+typedef void *llama_sampler_context_t;
+
+// A sampler: its callbacks and its state.
+typedef struct llama_sampler {
+  struct llama_sampler_i *iface;
+  llama_sampler_context_t ctx;
+} llama_sampler;
+
+// The time a chain has spent, and how many tokens it has accepted.
+typedef struct llama_perf_sampler_data {
+  double t_sample_ms;
+  int32_t n_sample;
+} llama_perf_sampler_data;
+
+// An amount to add to one token's logit.
+typedef struct llama_logit_bias {
+  llama_token token;
+  float bias;
+} llama_logit_bias;
+
+// Would choose the tensors to train.
+typedef bool (*llama_opt_param_filter)(const ggml_tensor *tensor, void *userdata);
+
+// The argument of `llama_opt_init`.
+typedef struct llama_opt_params {
+  uint32_t n_ctx_train;
+  llama_opt_param_filter param_filter;
+  void *param_filter_ud;
+  ggml_opt_get_optimizer_params get_opt_pars;
+  void *get_opt_pars_ud;
+  enum ggml_opt_optimizer_type optimizer_type;
+} llama_opt_params;
+
+// One input embedding: `n_rows * n_embd` values, as many as `llama_model_n_embd_inp`.
+typedef struct llama_embd {
+  const float *data;
+  size_t n_rows;
+  size_t n_embd;
+} llama_embd;
+
+// Asks for a ggml buffer type for the tensors that match. A list of them ends at a NULL pattern.
+typedef struct llama_model_tensor_buft_override {
+  const char *pattern;
+  ggml_backend_buffer_type_t buft;
+} llama_model_tensor_buft_override;
 
 // Told how far a load has come, from 0 to 1. Returning false cancels the load.
 typedef bool (*llama_progress_callback)(float progress, void *user_data);
@@ -245,17 +399,135 @@ typedef struct llama_model_kv_override {
   };
 } llama_model_kv_override;
 
-// Asks for a ggml buffer type for the tensors that match. A list of them ends at a NULL pattern.
-typedef struct llama_model_tensor_buft_override {
-  const char *pattern;
-  ggml_backend_buffer_type_t buft;
-} llama_model_tensor_buft_override;
+// How to load a model. Start from `llama_model_default_params`.
+typedef struct llama_model_params {
+  // A list that ends in NULL. An empty one keeps the model on the CPU; ggml's devices are otherwise ignored.
+  ggml_backend_dev_t *devices;
+  // Ignored, with a warning if there are any.
+  const struct llama_model_tensor_buft_override *tensor_buft_overrides;
+  // Layers to put on the GPU; negative is as many as fit.
+  int32_t n_gpu_layers;
+  // Hearth uses one GPU whatever the mode.
+  enum llama_split_mode split_mode;
+  // Direct I/O is served as an ordinary read.
+  enum llama_load_mode load_mode;
+  // Ignored: a mapped embedding table is always read on demand.
+  enum llama_lazy_mode lazy_mode;
+  // The GPU to use; negative keeps the model on the CPU.
+  int32_t main_gpu;
+  // Ignored.
+  const float *tensor_split;
+  llama_progress_callback progress_callback;
+  void *progress_callback_user_data;
+  const struct llama_model_kv_override *kv_overrides;
+  // Loads only the vocabulary, whatever the architecture.
+  bool vocab_only;
+  // Refuses weights that are NaN or infinite.
+  bool check_tensors;
+  // Ignored.
+  bool use_extra_bufts;
+  // Ignored.
+  bool no_host;
+  // Reads no weights. The model and its contexts report their sizes but cannot decode.
+  bool no_alloc;
+  // Ignored: multi-token prediction layers are never loaded.
+  bool load_mtp;
+} llama_model_params;
 
-// Asks the quantizer for a type for the tensors that match. A list ends at a NULL pattern.
-typedef struct llama_model_tensor_override {
-  const char *pattern;
-  enum ggml_type type;
-} llama_model_tensor_override;
+// A sampler to run inside the decode for one sequence. Hearth leaves all sampling to the caller.
+typedef struct llama_sampler_seq_config {
+  llama_seq_id seq_id;
+  struct llama_sampler *sampler;
+} llama_sampler_seq_config;
+
+// How to create a context. Start from `llama_context_default_params`.
+typedef struct llama_context_params {
+  // Tokens that all sequences together can hold; 0 is the trained length.
+  uint32_t n_ctx;
+  // The most tokens in one batch.
+  uint32_t n_batch;
+  // The most tokens that pass through the layers together; 0 is `n_batch`.
+  uint32_t n_ubatch;
+  uint32_t n_seq_max;
+  // Ignored; see `llama_n_rs_seq`.
+  uint32_t n_rs_seq;
+  // Ignored: room for outputs grows as batches need it.
+  uint32_t n_outputs_max;
+  // Ignored.
+  uint32_t n_outputs_max_per_seq;
+  // Threads for single tokens. 0 or less is one for each usable CPU, and no more than that ever run.
+  int32_t n_threads;
+  // Threads for batches.
+  int32_t n_threads_batch;
+  // Must be the default.
+  enum llama_context_type ctx_type;
+  enum llama_rope_scaling_type rope_scaling_type;
+  enum llama_pooling_type pooling_type;
+  enum llama_attention_type attention_type;
+  // Ignored: there is one attention kernel, and it serves every cache type.
+  enum llama_flash_attn_type flash_attn_type;
+  // 0 is the model's own.
+  float rope_freq_base;
+  // The factor on positions; 0 is the model's own.
+  float rope_freq_scale;
+  // For this and the next three, a negative value is the model's own.
+  float yarn_ext_factor;
+  float yarn_attn_factor;
+  float yarn_beta_fast;
+  float yarn_beta_slow;
+  // 0 is the model's own.
+  uint32_t yarn_orig_ctx;
+  // Must be NULL.
+  ggml_backend_sched_eval_callback cb_eval;
+  void *cb_eval_user_data;
+  // The cache's key type: F32, F16, BF16, Q8_0 or Q4_0.
+  enum ggml_type type_k;
+  // The cache's value type.
+  enum ggml_type type_v;
+  // Bytes of GPU memory for experts; 0 leaves it to Hearth.
+  size_t moe_cache_size;
+  // Ignored.
+  float moe_cache_cpu_share;
+  ggml_abort_callback abort_callback;
+  void *abort_callback_data;
+  // Output embeddings.
+  bool embeddings;
+  // Ignored: a layer's cache is where the layer is.
+  bool offload_kqv;
+  // Leave the times in `llama_perf_context` at 0.
+  bool no_perf;
+  // Ignored.
+  bool op_offload;
+  // Ignored: windowed layers always keep the whole context.
+  bool swa_full;
+  // All sequences share the context and can share tokens; otherwise each has an equal part.
+  bool kv_unified;
+  // Ignored, with a warning if there are any.
+  struct llama_sampler_seq_config *samplers;
+  size_t n_samplers;
+  // Ignored: only the draft models that Hearth does not load read another context.
+  struct llama_context *ctx_other;
+} llama_context_params;
+
+// Would fill a tensor for `llama_model_init_from_user`.
+typedef void (*llama_model_set_tensor_data_t)(ggml_tensor *tensor, void *userdata);
+
+// Times and token counts since the last reset. A batch of one token counts as generation, a larger one as prompt.
+typedef struct llama_perf_context_data {
+  // On the clock of `llama_time_us`.
+  double t_start_ms;
+  double t_load_ms;
+  double t_p_eval_ms;
+  double t_eval_ms;
+  // Prompt tokens. Both counts are at least 1, because callers divide by them.
+  int32_t n_p_eval;
+  // Generated tokens.
+  int32_t n_eval;
+  // This and the next two count ggml graphs, so they are 0.
+  int32_t n_reused;
+  int32_t n_reallocs_same;
+  int32_t n_reallocs_diff;
+} llama_perf_context_data;
 
 // The importance of each column of one tensor. A list of them ends at a NULL name.
 typedef struct llama_model_imatrix_data {
@@ -264,12 +536,107 @@ typedef struct llama_model_imatrix_data {
   size_t size;
 } llama_model_imatrix_data;
 
+// Asks the quantizer for a type for the tensors that match. A list ends at a NULL pattern.
+typedef struct llama_model_tensor_override {
+  const char *pattern;
+  enum ggml_type type;
+} llama_model_tensor_override;
+
+// How `llama_model_quantize` chooses each tensor's type.
+typedef struct llama_model_quantize_params {
+  // Zero or less uses every CPU.
+  int32_t nthread;
+  enum llama_ftype ftype;
+  // `GGML_TYPE_COUNT` leaves the choice to `ftype`.
+  enum ggml_type output_tensor_type;
+  // `GGML_TYPE_COUNT` leaves the choice to `ftype`.
+  enum ggml_type token_embedding_type;
+  // Accepts tensors that are already quantized.
+  bool allow_requantize;
+  bool quantize_output_tensor;
+  // Keeps every tensor's type.
+  bool only_copy;
+  // Gives the sensitive matrices no extra bits.
+  bool pure;
+  // Not supported: must be false.
+  bool keep_split;
+  // Logs the sizes and writes nothing.
+  bool dry_run;
+  const struct llama_model_imatrix_data *imatrix;
+  const struct llama_model_kv_override *kv_overrides;
+  const struct llama_model_tensor_override *tt_overrides;
+  // Not supported: must be NULL or start with -1.
+  const int32_t *prune_layers;
+  // Has no effect: rows are always encoded a few MiB at a time.
+  size_t max_buf_size;
+} llama_model_quantize_params;
+
+#define LLAMA_STATE_SEQ_FLAGS_NONE 0
+
+// The former name of `LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY`.
+#define LLAMA_STATE_SEQ_FLAGS_SWA_ONLY 1
+
+// Only what removing a sequence's latest tokens cannot bring back, such as a recurrent state.
+#define LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY 1
+
+// Accepted, but the state is always written to the caller's buffer.
+#define LLAMA_STATE_SEQ_FLAGS_ON_DEVICE 2
+
 // No token.
 #define LLAMA_TOKEN_NULL -1
 
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
+
+// Loads a LoRA adapter for `model`, or returns NULL.
+struct llama_adapter_lora *llama_adapter_lora_init(struct llama_model *model,
+                                                   const char *path_lora);
+
+// Frees an adapter before its model does. Contexts that use it keep it until they stop.
+void llama_adapter_lora_free(struct llama_adapter_lora *adapter);
+
+// Like `llama_model_meta_count`.
+int32_t llama_adapter_meta_count(const struct llama_adapter_lora *adapter);
+
+// Like `llama_model_meta_val_str`.
+int32_t llama_adapter_meta_val_str(const struct llama_adapter_lora *adapter,
+                                   const char *key,
+                                   char *buf,
+                                   size_t buf_size);
+
+// Like `llama_model_meta_key_by_index`.
+int32_t llama_adapter_meta_key_by_index(const struct llama_adapter_lora *adapter,
+                                        int32_t i,
+                                        char *buf,
+                                        size_t buf_size);
+
+// Like `llama_model_meta_val_str_by_index`.
+int32_t llama_adapter_meta_val_str_by_index(const struct llama_adapter_lora *adapter,
+                                            int32_t i,
+                                            char *buf,
+                                            size_t buf_size);
+
+// The number of tokens that switch an activated LoRA on; 0 for an ordinary one.
+uint64_t llama_adapter_get_alora_n_invocation_tokens(const struct llama_adapter_lora *adapter);
+
+// Those tokens, which live as long as the adapter; NULL if there are none.
+const llama_token *llama_adapter_get_alora_invocation_tokens(const struct llama_adapter_lora *adapter);
+
+// Replaces the adapters that the context applies, each with its strength. Returns 0, or -1 with nothing changed.
+int32_t llama_set_adapters_lora(struct llama_context *ctx,
+                                struct llama_adapter_lora **adapters,
+                                size_t n_adapters,
+                                float *scales);
+
+// Adds a vector to the residual after each layer from `il_start` to `il_end`, both included. `data` has `len` values:
+// `n_embd` for each layer from layer 1 on. NULL switches the vectors off. Returns 0, or -1 with nothing changed.
+int32_t llama_set_adapter_cvec(struct llama_context *ctx,
+                               const float *data,
+                               size_t len,
+                               int32_t n_embd,
+                               int32_t il_start,
+                               int32_t il_end);
 
 // Call once at start-up. Hearth itself needs no set-up; this starts a ggml that the program links.
 void llama_backend_init(void);
@@ -307,6 +674,249 @@ bool llama_supports_rpc(void);
 // One line that names Hearth, its version and the kernels chosen for this machine.
 const char *llama_print_system_info(void);
 
+// A batch that continues sequence 0 with `tokens`, which it borrows, and asks for the last one's output.
+struct llama_batch llama_batch_get_one(llama_token *tokens,
+                                       int32_t n_tokens);
+
+// Allocates an empty batch with room for `n_tokens`, each in up to `n_seq_max` sequences. It holds embeddings of width
+// `embd`, or token ids if that is 0. On failure every pointer is NULL.
+struct llama_batch llama_batch_init(int32_t n_tokens,
+                                    int32_t embd,
+                                    int32_t n_seq_max);
+
+// Frees a batch from `llama_batch_init`.
+void llama_batch_free(struct llama_batch batch);
+
+// Adds the batch to its sequences and computes its outputs. Returns 0 on success; 1 if the cache has no room and -1
+// if the batch is invalid, both with nothing changed; 2 if it was aborted and less than -1 on a fatal error, both
+// with the whole `n_ubatch` steps before that kept.
+int32_t llama_decode(struct llama_context *ctx,
+                     struct llama_batch batch);
+
+// Passes the batch through the model's encoder. Returns what `llama_decode` does.
+// Unlike upstream, a model that has only a decoder is refused; use `llama_decode` with non-causal attention.
+int32_t llama_encode(struct llama_context *ctx,
+                     struct llama_batch batch);
+
+// Formats a conversation. `tmpl` is a built-in name, Jinja source that resembles a built-in
+// template, or NULL for chatml. `add_ass` ends the text with the opening of a reply.
+//
+// Fills `buf` as `strncpy` would. Returns the whole length, which may exceed `length`, or -1.
+int32_t llama_chat_apply_template(const char *tmpl,
+                                  const struct llama_chat_message *chat,
+                                  size_t n_msg,
+                                  bool add_ass,
+                                  char *buf,
+                                  int32_t length);
+
+// Writes up to `len` names of built-in templates, and returns how many there are in all.
+int32_t llama_chat_builtin_templates(const char **output, size_t len);
+
+// Frees a context and its memory. NULL is ignored.
+void llama_free(struct llama_context *ctx);
+
+// The context's model, which stays usable through this pointer even if it was freed first.
+const struct llama_model *llama_get_model(const struct llama_context *ctx);
+
+// The tokens that all sequences together can hold: the requested number, rounded up.
+uint32_t llama_n_ctx(const struct llama_context *ctx);
+
+// The tokens that one sequence can hold.
+uint32_t llama_n_ctx_seq(const struct llama_context *ctx);
+
+// The most tokens in one batch.
+uint32_t llama_n_batch(const struct llama_context *ctx);
+
+// The most tokens that pass through the layers together.
+uint32_t llama_n_ubatch(const struct llama_context *ctx);
+
+// The number of sequences.
+uint32_t llama_n_seq_max(const struct llama_context *ctx);
+
+// The recurrent-state snapshots kept per sequence. Unlike upstream, it is always 0; callers then use checkpoints.
+uint32_t llama_n_rs_seq(const struct llama_context *ctx);
+
+// How embeddings are pooled.
+enum llama_pooling_type llama_pooling_type(const struct llama_context *ctx);
+
+// Sets the threads for single tokens and for batches. 0 or less is one for each usable CPU.
+void llama_set_n_threads(struct llama_context *ctx, int32_t n_threads, int32_t n_threads_batch);
+
+// The threads set for single tokens.
+int32_t llama_n_threads(struct llama_context *ctx);
+
+// The threads set for batches.
+int32_t llama_n_threads_batch(struct llama_context *ctx);
+
+// Sets whether later batches output embeddings.
+void llama_set_embeddings(struct llama_context *ctx, bool embeddings);
+
+// Sets whether a token attends only to earlier ones.
+void llama_set_causal_attn(struct llama_context *ctx, bool causal_attn);
+
+// Sets a callback that is asked between layers, on the decoding thread, whether to stop. NULL removes it.
+void llama_set_abort_callback(struct llama_context *ctx,
+                              ggml_abort_callback abort_callback,
+                              void *abort_callback_data);
+
+// Waits for a call that another thread is making. A decode has finished when it returns.
+void llama_synchronize(struct llama_context *ctx);
+
+// Unlike upstream, the pools are ignored, and so are their CPU masks and priorities: a context has its own threads.
+void llama_attach_threadpool(struct llama_context *_ctx,
+                             ggml_threadpool_t _threadpool,
+                             ggml_threadpool_t _threadpool_batch);
+
+// Has nothing to undo; see `llama_attach_threadpool`.
+void llama_detach_threadpool(struct llama_context *_ctx);
+
+// The context's memory, or NULL for a model that keeps nothing between batches.
+llama_memory_t llama_get_memory(const struct llama_context *ctx);
+
+// Forgets all sequences. With `data`, the stored numbers are overwritten too.
+void llama_memory_clear(llama_memory_t mem, bool data);
+
+// Removes the positions from `p0` up to but not including `p1` from a sequence, or from all if `seq_id` is negative.
+// Here and below, a negative `p0` is the start and a negative `p1` is the end. Returns false, with nothing changed,
+// if that would cut into a recurrent state.
+bool llama_memory_seq_rm(llama_memory_t mem,
+                         llama_seq_id seq_id,
+                         llama_pos p0,
+                         llama_pos p1);
+
+// Copies a range of one sequence to another. In a unified cache the two then share those tokens.
+void llama_memory_seq_cp(llama_memory_t mem,
+                         llama_seq_id seq_id_src,
+                         llama_seq_id seq_id_dst,
+                         llama_pos p0,
+                         llama_pos p1);
+
+// Removes all other sequences from a unified cache.
+void llama_memory_seq_keep(llama_memory_t mem, llama_seq_id seq_id);
+
+// Adds `delta` to a range's positions. Tokens that would fall below 0 are removed.
+void llama_memory_seq_add(llama_memory_t mem,
+                          llama_seq_id seq_id,
+                          llama_pos p0,
+                          llama_pos p1,
+                          llama_pos delta);
+
+// Divides a range's positions by `d`, rounding down.
+void llama_memory_seq_div(llama_memory_t mem,
+                          llama_seq_id seq_id,
+                          llama_pos p0,
+                          llama_pos p1,
+                          int32_t d);
+
+// The sequence's first position, or -1 if it is empty.
+llama_pos llama_memory_seq_pos_min(llama_memory_t mem, llama_seq_id seq_id);
+
+// The sequence's last position, or -1 if it is empty.
+llama_pos llama_memory_seq_pos_max(llama_memory_t mem, llama_seq_id seq_id);
+
+// Whether `llama_memory_seq_add` and `llama_memory_seq_div` work for this model.
+bool llama_memory_can_shift(llama_memory_t mem);
+
+// The logits of every token that asked for output, in batch order; NULL if there are none.
+float *llama_get_logits(struct llama_context *ctx);
+
+// The logits of the batch's token `i`, or NULL. A negative `i` counts back through the tokens that asked for output.
+float *llama_get_logits_ith(struct llama_context *ctx,
+                            int32_t i);
+
+// The embeddings of every token, in batch order; NULL if the context does not output them.
+float *llama_get_embeddings(struct llama_context *ctx);
+
+// The embedding of a token, indexed as in `llama_get_logits_ith`, or NULL.
+float *llama_get_embeddings_ith(struct llama_context *ctx, int32_t i);
+
+// A sequence's pooled embedding, or its scores under rank pooling. NULL if the context does not pool or the last
+// batch did not have the sequence.
+float *llama_get_embeddings_seq(struct llama_context *ctx,
+                                llama_seq_id seq_id);
+
+// Logs `llama_perf_context`, in the lines that scripts written for upstream look for.
+void llama_perf_context_print(const struct llama_context *ctx);
+
+// Restarts the times, the token counts and `hearth_context_work`.
+void llama_perf_context_reset(struct llama_context *ctx);
+
+// The bytes that `llama_state_get_data` would write now, or 0.
+size_t llama_state_get_size(struct llama_context *ctx);
+
+// Writes the state of all sequences. Returns the bytes written, or 0.
+size_t llama_state_get_data(struct llama_context *ctx, uint8_t *dst, size_t size);
+
+// Replaces the state of all sequences. Returns the bytes read, or 0.
+size_t llama_state_set_data(struct llama_context *ctx, const uint8_t *src, size_t size);
+
+// Writes the state of all sequences and the caller's tokens to a file, atomically.
+// Unlike upstream, the format is Hearth's own; neither library reads the other's.
+bool llama_state_save_file(struct llama_context *ctx,
+                           const char *path_session,
+                           const llama_token *tokens,
+                           size_t n_token_count);
+
+// Restores a file from `llama_state_save_file` and gives back its tokens.
+// Unlike upstream, the format is Hearth's own; neither library reads the other's.
+bool llama_state_load_file(struct llama_context *ctx,
+                           const char *path_session,
+                           llama_token *tokens_out,
+                           size_t n_token_capacity,
+                           size_t *n_token_count_out);
+
+// The bytes that `llama_state_seq_get_data` would write now, or 0.
+size_t llama_state_seq_get_size(struct llama_context *ctx, llama_seq_id seq_id);
+
+// Writes one sequence's state. Returns the bytes written, or 0.
+size_t llama_state_seq_get_data(struct llama_context *ctx,
+                                uint8_t *dst,
+                                size_t size,
+                                llama_seq_id seq_id);
+
+// Replaces a sequence with a saved one, whatever number that had. Returns the bytes read, or 0.
+size_t llama_state_seq_set_data(struct llama_context *ctx,
+                                const uint8_t *src,
+                                size_t size,
+                                llama_seq_id dest_seq_id);
+
+// `llama_state_seq_get_size` for the part that `flags` chooses.
+size_t llama_state_seq_get_size_ext(struct llama_context *ctx,
+                                    llama_seq_id seq_id,
+                                    llama_state_seq_flags flags);
+
+// `llama_state_seq_get_data` for the part that `flags` chooses.
+size_t llama_state_seq_get_data_ext(struct llama_context *ctx,
+                                    uint8_t *dst,
+                                    size_t size,
+                                    llama_seq_id seq_id,
+                                    llama_state_seq_flags flags);
+
+// `llama_state_seq_set_data` for the part that `flags` chooses.
+size_t llama_state_seq_set_data_ext(struct llama_context *ctx,
+                                    const uint8_t *src,
+                                    size_t size,
+                                    llama_seq_id dest_seq_id,
+                                    llama_state_seq_flags flags);
+
+// Writes one sequence's state and the caller's tokens to a file, atomically. Returns its size, or 0.
+// Unlike upstream, the format is Hearth's own; neither library reads the other's.
+size_t llama_state_seq_save_file(struct llama_context *ctx,
+                                 const char *filepath,
+                                 llama_seq_id seq_id,
+                                 const llama_token *tokens,
+                                 size_t n_token_count);
+
+// Restores a file from `llama_state_seq_save_file` and gives back its tokens; if `tokens_out` is NULL, only counts
+// them. Returns the bytes read, or 0.
+// Unlike upstream, the format is Hearth's own; neither library reads the other's.
+size_t llama_state_seq_load_file(struct llama_context *ctx,
+                                 const char *filepath,
+                                 llama_seq_id dest_seq_id,
+                                 llama_token *tokens_out,
+                                 size_t n_token_capacity,
+                                 size_t *n_token_count_out);
+
 // Sends all log lines to `log_callback`, after which nothing is written to stderr. NULL restores
 // the default. The callback may be called on any thread.
 void llama_log_set(ggml_log_callback log_callback, void *user_data);
@@ -314,11 +924,238 @@ void llama_log_set(ggml_log_callback log_callback, void *user_data);
 // Gets the current log callback, which is never NULL, and its user data.
 void llama_log_get(ggml_log_callback *log_callback, void **user_data);
 
+// Frees a model, with its vocabulary and adapters, once its last context is freed too. NULL is ignored.
+void llama_model_free(struct llama_model *model);
+
+// Writes the model's metadata, with its overrides, and its tensors as one file, atomically.
+void llama_model_save_to_file(const struct llama_model *model, const char *path_model);
+
+// The model's vocabulary.
+const struct llama_vocab *llama_model_get_vocab(const struct llama_model *model);
+
+// The number of metadata entries that are not arrays.
+int32_t llama_model_meta_count(const struct llama_model *model);
+
+// Writes the value under `key` as `snprintf` would, and returns its whole length. For a missing key or an array it
+// writes an empty string and returns -1.
+int32_t llama_model_meta_val_str(const struct llama_model *model,
+                                 const char *key,
+                                 char *buf,
+                                 size_t buf_size);
+
+// Like `llama_model_meta_val_str`, for the key of entry `i`.
+int32_t llama_model_meta_key_by_index(const struct llama_model *model,
+                                      int32_t i,
+                                      char *buf,
+                                      size_t buf_size);
+
+// Like `llama_model_meta_val_str`, for the value of entry `i`.
+int32_t llama_model_meta_val_str_by_index(const struct llama_model *model,
+                                          int32_t i,
+                                          char *buf,
+                                          size_t buf_size);
+
+// Writes a description such as "llama 135M F16" as `snprintf` would, and returns its whole length, or -1.
+// Unlike upstream, the size is the number of parameters, not a guess from the number of layers.
+int32_t llama_model_desc(const struct llama_model *model,
+                         char *buf,
+                         size_t buf_size);
+
+// The chat template called `name`, or the default one if `name` is NULL. NULL if the model has none.
+const char *llama_model_chat_template(const struct llama_model *model,
+                                      const char *name);
+
+// The label of a classifier's output `i`, or NULL.
+const char *llama_model_cls_label(const struct llama_model *model, uint32_t i);
+
+// The context length that the model was trained on, or that YaRN scaling has stretched it to.
+int32_t llama_model_n_ctx_train(const struct llama_model *model);
+
+// The width of the residual stream.
+int32_t llama_model_n_embd(const struct llama_model *model);
+
+// The width of an embedding passed as input.
+int32_t llama_model_n_embd_inp(const struct llama_model *model);
+
+// The width of an embedding that the model outputs.
+int32_t llama_model_n_embd_out(const struct llama_model *model);
+
+// The attention heads of the first layer that has any.
+int32_t llama_model_n_head(const struct llama_model *model);
+
+// The key and value heads of the first layer that has any.
+int32_t llama_model_n_head_kv(const struct llama_model *model);
+
+// The length of the sliding attention window, or 0.
+int32_t llama_model_n_swa(const struct llama_model *model);
+
+// The number of layers.
+int32_t llama_model_n_layer(const struct llama_model *model);
+
+// The number of scores that rank pooling gives.
+uint32_t llama_model_n_cls_out(const struct llama_model *model);
+
+// How the model applies RoPE, if it does.
+enum llama_rope_type llama_model_rope_type(const struct llama_model *model);
+
+// The factor on positions that the model was trained with.
+float llama_model_rope_freq_scale_train(const struct llama_model *model);
+
+// The bytes of all tensors.
+uint64_t llama_model_size(const struct llama_model *model);
+
+// The number of weights in all tensors.
+uint64_t llama_model_n_params(const struct llama_model *model);
+
+// Whether input must go through `llama_encode`. An embedding model such as BERT takes it through `llama_decode`.
+bool llama_model_has_encoder(const struct llama_model *model);
+
+// Whether the model takes `llama_decode`.
+bool llama_model_has_decoder(const struct llama_model *model);
+
+// The token that starts an encoder-decoder model's output, or `LLAMA_TOKEN_NULL`.
+llama_token llama_model_decoder_start_token(const struct llama_model *model);
+
+// Whether every layer keeps a recurrent state.
+bool llama_model_is_recurrent(const struct llama_model *model);
+
+// Whether the model has both recurrent and attention layers.
+bool llama_model_is_hybrid(const struct llama_model *model);
+
+// False: Hearth loads no diffusion models.
+bool llama_model_is_diffusion(const struct llama_model *_model);
+
 // "auto", "disabled" or "enabled"; "unknown" for any other value.
 const char *llama_flash_attn_type_name(enum llama_flash_attn_type flash_attn_type);
 
 // The metadata key of a recommended sampling setting, or NULL for any other value.
 const char *llama_model_meta_key_str(enum llama_model_meta_key key);
+
+// The default settings of a chain: no timing.
+struct llama_sampler_chain_params llama_sampler_chain_default_params(void);
+
+// An empty chain. Its last member should be one that selects a token, such as greedy or dist.
+struct llama_sampler *llama_sampler_chain_init(struct llama_sampler_chain_params params);
+
+// Appends `smpl`, which the chain then owns. Chains nest at most 32 deep.
+void llama_sampler_chain_add(struct llama_sampler *chain, struct llama_sampler *smpl);
+
+// Member `i`, or the chain itself for -1. NULL if there is no such member or `chain` is not a chain.
+struct llama_sampler *llama_sampler_chain_get(struct llama_sampler *chain,
+                                              int32_t i);
+
+// The number of members; 0 if `chain` is not a chain.
+int32_t llama_sampler_chain_n(const struct llama_sampler *chain);
+
+// Takes member `i` out of the chain and gives it back to the caller. NULL if there is none.
+struct llama_sampler *llama_sampler_chain_remove(struct llama_sampler *chain, int32_t i);
+
+// A chain's counters; zeros if it is not a chain.
+struct llama_perf_sampler_data llama_perf_sampler(const struct llama_sampler *chain);
+
+// Logs a chain's counters.
+void llama_perf_sampler_print(const struct llama_sampler *chain);
+
+// Sets a chain's counters to zero.
+void llama_perf_sampler_reset(struct llama_sampler *chain);
+
+// Selects the highest logit.
+struct llama_sampler *llama_sampler_init_greedy(void);
+
+// Keeps the `k` highest logits. Off if `k <= 0`.
+struct llama_sampler *llama_sampler_init_top_k(int32_t k);
+
+// Keeps the fewest top candidates whose probabilities reach `p`. Off if `p >= 1`.
+struct llama_sampler *llama_sampler_init_top_p(float p, size_t min_keep);
+
+// Keeps the candidates at least `p` times as likely as the best. Off if `p <= 0`.
+struct llama_sampler *llama_sampler_init_min_p(float p, size_t min_keep);
+
+// Keeps the candidates whose surprise is nearest the entropy, up to probability `p`. Off if `p >= 1`.
+struct llama_sampler *llama_sampler_init_typical(float p,
+                                                 size_t min_keep);
+
+// Divides the logits by `t`. If `t <= 0`, rules out all but the highest.
+struct llama_sampler *llama_sampler_init_temp(float t);
+
+// A temperature within `delta` of `t` that rises with the entropy.
+struct llama_sampler *llama_sampler_init_temp_ext(float t, float delta, float exponent);
+
+// With chance `p`, drops all but the least likely of the candidates whose probability reaches `t`.
+struct llama_sampler *llama_sampler_init_xtc(float p, float t, size_t min_keep, uint32_t seed);
+
+// Selects tokens whose surprise averages `tau` bits, learning at rate `eta` from the best `m` candidates.
+struct llama_sampler *llama_sampler_init_mirostat(int32_t n_vocab,
+                                                  uint32_t seed,
+                                                  float tau,
+                                                  float eta,
+                                                  int32_t m);
+
+// Selects tokens whose surprise averages `tau` bits, learning at rate `eta`.
+struct llama_sampler *llama_sampler_init_mirostat_v2(uint32_t seed, float tau, float eta);
+
+// Selects tokens whose probability averages `target` over about `1 / (1 - decay)` steps.
+struct llama_sampler *llama_sampler_init_adaptive_p(float target, float decay, uint32_t seed);
+
+// Adds each bias to its token's logit. The list is copied.
+struct llama_sampler *llama_sampler_init_logit_bias(int32_t n_vocab,
+                                                    int32_t n_logit_bias,
+                                                    const struct llama_logit_bias *logit_bias);
+
+// For fill-in-the-middle, after top-k and top-p: ends the text readily, pools tokens that start
+// with one another, and drops unlikely ones.
+struct llama_sampler *llama_sampler_init_infill(const struct llama_vocab *vocab);
+
+// Rules out the tokens that a GBNF grammar does not allow; an empty or NULL grammar allows all.
+// NULL if the grammar is malformed, left-recursive or has no rule named `grammar_root`.
+struct llama_sampler *llama_sampler_init_grammar(const struct llama_vocab *vocab,
+                                                 const char *grammar_str,
+                                                 const char *grammar_root);
+
+// A grammar that waits for one of the tokens, or for one of the ECMAScript patterns to match the
+// text. It starts at that token, or at the match's first non-empty group, or else at the match.
+// Unlike upstream, a malformed pattern gives NULL instead of an exception.
+struct llama_sampler *llama_sampler_init_grammar_lazy_patterns(const struct llama_vocab *vocab,
+                                                               const char *grammar_str,
+                                                               const char *grammar_root,
+                                                               const char **trigger_patterns,
+                                                               size_t num_trigger_patterns,
+                                                               const llama_token *trigger_tokens,
+                                                               size_t num_trigger_tokens);
+
+// Makes a sampler of your own. `iface` must outlive it.
+struct llama_sampler *llama_sampler_init(struct llama_sampler_i *iface,
+                                         llama_sampler_context_t ctx);
+
+// The sampler's name, which starts with `?` if its settings turn it off, or `(null)`.
+const char *llama_sampler_name(const struct llama_sampler *smpl);
+
+// Tells the sampler that `token` became part of the text. A NULL sampler does nothing.
+// Unlike upstream, a grammar that forbids the token logs an error and stays as it was, instead of throwing.
+void llama_sampler_accept(struct llama_sampler *smpl,
+                          llama_token token);
+
+// Runs the sampler on the candidates, in place. A NULL sampler does nothing.
+void llama_sampler_apply(struct llama_sampler *smpl, struct llama_token_data_array *cur_p);
+
+// Forgets the accepted tokens and restarts the random sequence. A NULL sampler does nothing.
+void llama_sampler_reset(struct llama_sampler *smpl);
+
+// An independent sampler in the same state. NULL for NULL, or if it has state but no `clone` callback.
+struct llama_sampler *llama_sampler_clone(const struct llama_sampler *smpl);
+
+// Frees a sampler, and a chain's members with it. One that is in a chain belongs to the chain.
+void llama_sampler_free(struct llama_sampler *smpl);
+
+// The seed in use by a dist or mirostat sampler, or by the last such member of a chain;
+// otherwise `LLAMA_DEFAULT_SEED`.
+uint32_t llama_sampler_get_seed(const struct llama_sampler *smpl);
+
+// Applies the sampler to output `idx` of the last batch, then accepts and returns the selected token.
+// Unlike upstream, it returns `LLAMA_TOKEN_NULL` if no token was selected or all were ruled out.
+llama_token llama_sampler_sample(struct llama_sampler *smpl,
+                                 struct llama_context *ctx,
+                                 int32_t idx);
 
 // Writes `PREFIX-00002-of-00004.gguf` for `split_no` 1 of 4. Returns its length, or 0 if it does
 // not fit.
@@ -335,6 +1172,258 @@ int32_t llama_split_prefix(char *split_prefix,
                            int32_t split_no,
                            int32_t split_count);
 
+// A `llama_opt_param_filter` that chooses every tensor.
+bool llama_opt_param_filter_all(const ggml_tensor *_tensor, void *_userdata);
+
+// Not supported.
+void llama_opt_init(struct llama_context *_ctx,
+                    struct llama_model *_model,
+                    struct llama_opt_params _params);
+
+// Not supported.
+void llama_opt_epoch(struct llama_context *_ctx,
+                     ggml_opt_dataset_t _dataset,
+                     ggml_opt_result_t _result_train,
+                     ggml_opt_result_t _result_eval,
+                     int64_t _idata_split,
+                     ggml_opt_epoch_callback _callback_train,
+                     ggml_opt_epoch_callback _callback_eval);
+
+// Not supported: false, unless `smpl` is NULL. Sample with `llama_sampler_sample` instead.
+bool llama_set_sampler(struct llama_context *_ctx,
+                       llama_seq_id _seq_id,
+                       struct llama_sampler *smpl);
+
+// Unlike upstream, it is always `LLAMA_TOKEN_NULL`, because no backend sampler can be set.
+llama_token llama_get_sampled_token_ith(struct llama_context *_ctx, int32_t _i);
+
+// Unlike upstream, it is always NULL, because no backend sampler can be set.
+float *llama_get_sampled_probs_ith(struct llama_context *_ctx, int32_t _i);
+
+// Unlike upstream, it is always 0, because no backend sampler can be set.
+uint32_t llama_get_sampled_probs_count_ith(struct llama_context *_ctx, int32_t _i);
+
+// Unlike upstream, it is always NULL, because no backend sampler can be set.
+float *llama_get_sampled_logits_ith(struct llama_context *_ctx, int32_t _i);
+
+// Unlike upstream, it is always 0, because no backend sampler can be set.
+uint32_t llama_get_sampled_logits_count_ith(struct llama_context *_ctx, int32_t _i);
+
+// Unlike upstream, it is always NULL, because no backend sampler can be set.
+llama_token *llama_get_sampled_candidates_ith(struct llama_context *_ctx, int32_t _i);
+
+// Unlike upstream, it is always 0, because no backend sampler can be set.
+uint32_t llama_get_sampled_candidates_count_ith(struct llama_context *_ctx, int32_t _i);
+
+// The kind of tokenizer.
+enum llama_vocab_type llama_vocab_type(const struct llama_vocab *vocab);
+
+// The number of tokens.
+int32_t llama_vocab_n_tokens(const struct llama_vocab *vocab);
+
+// A token as the model file spells it. Unlike upstream, an id outside the vocabulary gives NULL.
+const char *llama_vocab_get_text(const struct llama_vocab *vocab, llama_token token);
+
+// A token's score. Unlike upstream, an id outside the vocabulary gives 0.
+float llama_vocab_get_score(const struct llama_vocab *vocab, llama_token token);
+
+// A token's attributes. Unlike upstream, an id outside the vocabulary gives `LLAMA_TOKEN_ATTR_UNDEFINED`.
+enum llama_token_attr llama_vocab_get_attr(const struct llama_vocab *vocab,
+                                           llama_token token);
+
+// Whether a token ends generation, as EOS and EOT do.
+bool llama_vocab_is_eog(const struct llama_vocab *vocab, llama_token token);
+
+// Whether a token is a control token rather than text.
+bool llama_vocab_is_control(const struct llama_vocab *vocab, llama_token token);
+
+// The beginning-of-sequence token. This and the other roles give `LLAMA_TOKEN_NULL` if the model has none.
+llama_token llama_vocab_bos(const struct llama_vocab *vocab);
+
+// The end-of-sequence token.
+llama_token llama_vocab_eos(const struct llama_vocab *vocab);
+
+// The end-of-turn token. Unlike upstream, where the file names none and several spellings fit, the
+// most specific one is chosen rather than an arbitrary one.
+llama_token llama_vocab_eot(const struct llama_vocab *vocab);
+
+// The sentence separator.
+llama_token llama_vocab_sep(const struct llama_vocab *vocab);
+
+// The newline token.
+llama_token llama_vocab_nl(const struct llama_vocab *vocab);
+
+// The padding token.
+llama_token llama_vocab_pad(const struct llama_vocab *vocab);
+
+// The mask token.
+llama_token llama_vocab_mask(const struct llama_vocab *vocab);
+
+// Fill in the middle: the token before the prefix.
+llama_token llama_vocab_fim_pre(const struct llama_vocab *vocab);
+
+// Fill in the middle: the token before the suffix.
+llama_token llama_vocab_fim_suf(const struct llama_vocab *vocab);
+
+// Fill in the middle: the token before the part to generate.
+llama_token llama_vocab_fim_mid(const struct llama_vocab *vocab);
+
+// Fill in the middle: the padding token.
+llama_token llama_vocab_fim_pad(const struct llama_vocab *vocab);
+
+// Fill in the middle: the token before the repository's name.
+llama_token llama_vocab_fim_rep(const struct llama_vocab *vocab);
+
+// Fill in the middle: the token between files.
+llama_token llama_vocab_fim_sep(const struct llama_vocab *vocab);
+
+// Whether the model expects BOS before a text.
+bool llama_vocab_get_add_bos(const struct llama_vocab *vocab);
+
+// Whether the model expects EOS after a text.
+bool llama_vocab_get_add_eos(const struct llama_vocab *vocab);
+
+// Whether the model expects a separator between two texts.
+bool llama_vocab_get_add_sep(const struct llama_vocab *vocab);
+
+// Splits `text_len` bytes into tokens. `add_special` adds BOS and EOS if the model expects them, and
+// `parse_special` reads the text of a control token as that token.
+//
+// Returns the number of tokens, minus that number if `n_tokens_max` is smaller, or `INT32_MIN` on failure.
+int32_t llama_tokenize(const struct llama_vocab *vocab,
+                       const char *text,
+                       int32_t text_len,
+                       llama_token *tokens,
+                       int32_t n_tokens_max,
+                       bool add_special,
+                       bool parse_special);
+
+// Writes the bytes of one token, with no NUL after them. They may be part of a character. `lstrip`
+// skips up to that many leading spaces, and `special` renders control tokens.
+//
+// Returns the number of bytes, or minus that number if `length` is smaller.
+// Unlike upstream, an id outside the vocabulary gives `INT32_MIN`.
+int32_t llama_token_to_piece(const struct llama_vocab *vocab,
+                             llama_token token,
+                             char *buf,
+                             int32_t length,
+                             int32_t lstrip,
+                             bool special);
+
+// The inverse of `llama_tokenize`; writes no NUL. `remove_special` drops the BOS and EOS that it
+// adds, and `unparse_special` renders control tokens.
+//
+// Returns the number of bytes, or minus the size needed if `text_len_max` is too small.
+// Unlike upstream, an id outside the vocabulary gives `INT32_MIN`.
+int32_t llama_detokenize(const struct llama_vocab *vocab,
+                         const llama_token *tokens,
+                         int32_t n_tokens,
+                         char *text,
+                         int32_t text_len_max,
+                         bool remove_special,
+                         bool unparse_special);
+
+// An empty batch with the context's limits, or NULL.
+struct llama_batch_ext *llama_batch_ext_init(struct llama_context *ctx);
+
+// Frees a batch. NULL is ignored.
+void llama_batch_ext_free(struct llama_batch_ext *batch);
+
+// Removes all entries.
+void llama_batch_ext_clear(struct llama_batch_ext *batch);
+
+// Appends an entry at position 0, with no input and no output yet. Returns its index; or, with nothing appended, -1 if
+// the batch is full, -2 if the input is invalid and -3 if the sequence is.
+int32_t llama_batch_ext_add(struct llama_batch_ext *batch,
+                            llama_seq_id seq_id);
+
+// `llama_batch_ext_add` with a token as the input.
+int32_t llama_batch_ext_add_token(struct llama_batch_ext *batch,
+                                  llama_seq_id seq_id,
+                                  llama_token id);
+
+// `llama_batch_ext_add` with a copy of an embedding as the input.
+int32_t llama_batch_ext_add_embd(struct llama_batch_ext *batch,
+                                 llama_seq_id seq_id,
+                                 struct llama_embd embd);
+
+// Makes entry `idx` part of another sequence too. This and the setters return false if they changed nothing.
+bool llama_batch_ext_add_seq(struct llama_batch_ext *batch,
+                             int32_t idx,
+                             llama_seq_id seq_id);
+
+// Gives entry `idx` an embedding. If it has a token as well, the models that Hearth loads read only the token.
+bool llama_batch_ext_set_embd_token(struct llama_batch_ext *batch,
+                                    int32_t idx,
+                                    struct llama_embd embd);
+
+// Sets the position of entry `idx` to `*pos`.
+bool llama_batch_ext_set_pos(struct llama_batch_ext *batch, int32_t idx, const llama_pos *pos);
+
+// Sets whether entry `idx` has an output.
+bool llama_batch_ext_set_output_logits(struct llama_batch_ext *batch, int32_t idx, bool value);
+
+// The same as `llama_batch_ext_set_output_logits`.
+bool llama_batch_ext_set_output_embd(struct llama_batch_ext *batch, int32_t idx, bool value);
+
+// `llama_decode` or `llama_encode` for this kind of batch, with the same results.
+int32_t llama_process(struct llama_context *ctx,
+                      enum llama_process_type kind,
+                      struct llama_batch_ext *batch);
+
+// Maps the file, and offloads as much as fits.
+struct llama_model_params llama_model_default_params(void);
+
+// One sequence of 512 tokens on 4 threads.
+struct llama_context_params llama_context_default_params(void);
+
+// Loads a GGUF or PowerInfer file, or a split model whose first part is named `NAME-00001-of-0000N.gguf`. Returns
+// NULL on failure. A mapped file must not shrink while the model lives.
+struct llama_model *llama_model_load_from_file(const char *path_model,
+                                               struct llama_model_params params);
+
+// Loads the model that starts at the stream's position, or returns NULL. The stream may be closed afterwards.
+struct llama_model *llama_model_load_from_file_ptr(FILE *file,
+                                                   struct llama_model_params params);
+
+// Loads a split model from all its parts, in order and under any names, or returns NULL.
+struct llama_model *llama_model_load_from_splits(const char **paths,
+                                                 size_t n_paths,
+                                                 struct llama_model_params params);
+
+// Not supported: NULL.
+struct llama_model *llama_model_init_from_user(gguf_context *_metadata,
+                                               llama_model_set_tensor_data_t _set_tensor_data,
+                                               void *_user_data,
+                                               struct llama_model_params _params);
+
+// Loads the LoRA adapter that starts at the stream's position, or returns NULL.
+struct llama_adapter_lora *llama_adapter_lora_init_from_file_ptr(struct llama_model *model,
+                                                                 FILE *file);
+
+// Creates a context, or returns NULL. Ask `llama_n_ctx` and its kin for the sizes that are really in force.
+// Unlike upstream, it refuses `cb_eval` and multi-token prediction contexts, and ignores backend samplers.
+struct llama_context *llama_init_from_model(struct llama_model *model,
+                                            struct llama_context_params params);
+
+// Whether a token attends only to earlier ones.
+bool llama_get_causal_attn(const struct llama_context *ctx);
+
+// The context's times and token counts.
+struct llama_perf_context_data llama_perf_context(const struct llama_context *ctx);
+
+// The model's file type, with `LLAMA_FTYPE_GUESSED` set if the file does not state it.
+enum llama_ftype llama_model_ftype(const struct llama_model *model);
+
+// The multi-token prediction layers in the file. Hearth does not run them.
+int32_t llama_model_n_layer_nextn(const struct llama_model *model);
+
+// The length of the array of strings under `key`, or -1 if there is none.
+int32_t llama_model_meta_arr_n(const struct llama_model *model, const char *key);
+
+// String `i` of the array under `key`, which lives as long as the model; NULL if there is none.
+const char *llama_model_meta_arr_str(const struct llama_model *model, const char *key, int32_t i);
+
 // The version of the llama.cpp API that is served. `hearth_version` gives Hearth's own.
 const char *llama_version(void);
 
@@ -346,6 +1435,117 @@ const char *llama_load_mode_name(enum llama_load_mode load_mode);
 
 // The inverse of `llama_load_mode_name`. An unknown name gives `LLAMA_LOAD_MODE_AUTO`.
 enum llama_load_mode llama_load_mode_from_str(const char *name);
+
+// Q8_0 on every CPU.
+struct llama_model_quantize_params llama_model_quantize_default_params(void);
+
+// Rewrites a GGUF or PowerInfer file in other types. Returns 0, or 1 with no output left behind.
+// Unlike upstream, it writes no type below 4 bits and no IQ or MXFP4 type, and refuses `keep_split` and `prune_layers`.
+uint32_t llama_model_quantize(const char *fname_inp,
+                              const char *fname_out,
+                              const struct llama_model_quantize_params *params);
+
+// Gives `dst` the state of `src`. Both must have the same type and settings.
+void llama_sampler_copy(const struct llama_sampler *src, struct llama_sampler *dst);
+
+// Lowers the logits of the last `penalty_last_n` tokens: by the factor `penalty_repeat`, by
+// `penalty_freq` per occurrence and by `penalty_present` once. Off if `penalty_last_n <= 0`.
+struct llama_sampler *llama_sampler_init_penalties(int32_t n_vocab,
+                                                   int32_t penalty_last_n,
+                                                   float penalty_repeat,
+                                                   float penalty_freq,
+                                                   float penalty_present);
+
+// Penalises a token that would continue a repetition of at least `dry_allowed_length` of the last
+// `dry_penalty_last_n` tokens. No repetition reaches across a breaker. Off if `dry_penalty_last_n <= 0`.
+struct llama_sampler *llama_sampler_init_dry(const struct llama_vocab *vocab,
+                                             float dry_multiplier,
+                                             float dry_base,
+                                             int32_t dry_allowed_length,
+                                             int32_t dry_penalty_last_n,
+                                             const char **seq_breakers,
+                                             size_t num_breakers);
+
+// Selects at random by probability. `LLAMA_DEFAULT_SEED` picks a seed at random.
+struct llama_sampler *llama_sampler_init_dist(uint32_t seed);
+
+// Rules out logits more than `n` standard deviations below the highest. Off if `n <= 0`.
+struct llama_sampler *llama_sampler_init_top_n_sigma(float n);
+
+// `LLAMA_DFLASH_VARIANT_NONE`: Hearth loads no DFlash drafts.
+enum llama_dflash_variant llama_model_dflash_variant(const struct llama_model *_model);
+
+// 0: Hearth loads no DFlash drafts.
+int32_t llama_model_dflash_selector_top_k(const struct llama_model *_model);
+
+// NULL: no model that Hearth loads reads another's layers.
+const int32_t *llama_model_target_layer_ids(const struct llama_model *_model);
+
+// 0: no model that Hearth loads reads another's layers.
+uint32_t llama_model_target_layer_ids_n(const struct llama_model *_model);
+
+// NULL: no context of Hearth's reads another.
+struct llama_context *llama_get_ctx_other(struct llama_context *_ctx);
+
+// False: `llama_batch_ext_add_embd_row` is not supported.
+bool llama_supports_embd_row(const struct llama_context *_ctx);
+
+// Not supported, except to switch it off.
+void llama_set_embeddings_nextn(struct llama_context *_ctx, bool value, bool _masked);
+
+// Not supported: false, except to switch it off.
+bool llama_set_embeddings_nextn_dev(struct llama_context *_ctx, bool value);
+
+// Not supported, except to switch it off.
+void llama_set_embeddings_layer_inp(struct llama_context *_ctx, uint32_t _layer, bool value);
+
+// Not supported, except to switch it off.
+void llama_set_embeddings_layer_inp_dev(struct llama_context *_ctx, bool value);
+
+// Not supported, except to switch it off.
+void llama_set_nextn_layer_offset(struct llama_context *_ctx, int32_t offset);
+
+// Not supported: false.
+bool llama_set_ctx_state_src(struct llama_context *_ctx, struct llama_context *_source);
+
+// Not supported: NULL.
+float *llama_get_embeddings_nextn(struct llama_context *_ctx);
+
+// Not supported: NULL.
+float *llama_get_embeddings_nextn_ith(struct llama_context *_ctx, int32_t _i);
+
+// Not supported: NULL.
+float *llama_get_embeddings_layer_inp(struct llama_context *_ctx, uint32_t _layer);
+
+// Not supported: false.
+bool llama_get_embeddings_nextn_rows(struct llama_context *_ctx,
+                                     int64_t _first,
+                                     int64_t _count,
+                                     float *_out);
+
+// Not supported: false.
+bool llama_set_embeddings_nextn_rows(struct llama_context *_ctx,
+                                     int64_t _first,
+                                     int64_t _count,
+                                     const float *_data);
+
+// Not supported: -2.
+int32_t llama_batch_ext_add_embd_row(struct llama_batch_ext *_batch,
+                                     llama_seq_id _seq_id,
+                                     int32_t _row);
+
+// Not supported: false.
+bool llama_batch_ext_set_embd_state(struct llama_batch_ext *_batch,
+                                    int32_t _idx,
+                                    struct llama_embd _embd);
+
+// Not supported: false.
+bool llama_batch_ext_set_embd_state_row(struct llama_batch_ext *_batch, int32_t _idx, int32_t _row);
+
+// The tokens that the model's authors say should never be sampled, or NULL if there are none.
+// Their number goes to `n_suppress_tokens`, unless that is NULL.
+const llama_token *llama_vocab_get_suppress_tokens(const struct llama_vocab *vocab,
+                                                   int32_t *n_suppress_tokens);
 
 #ifdef __cplusplus
 }  // extern "C"

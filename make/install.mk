@@ -2,7 +2,7 @@
 
 PREFIX ?= /usr/local
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
-BUILT := $(TARGET_DIR)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
+BUILT = $(TARGET_DIR)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 # An install tree inside the checkout, for the tests and the demo.
 STAGE := $(CURDIR)/target/stage
 ABI_CRATES := -p hearth-abi-v1 -p hearth-abi-b9222

@@ -4,9 +4,14 @@
 
 use std::ffi::{CStr, c_char};
 use std::fs::File;
+use std::io::{Seek, SeekFrom};
 use std::path::PathBuf;
 
+use hearth::{DType, MAX_SEQUENCES, Source};
 use hearth_base::{During, Result, ensure, err};
+
+use crate::enums::ggml_type;
+use crate::types::llama_seq_id;
 
 pub unsafe fn reference<'a, T>(pointer: *const T, name: &str) -> Result<&'a T> {
     // SAFETY: the pointer is NULL or points to a live value.
@@ -63,6 +68,11 @@ pub unsafe fn c_str<'a>(pointer: *const c_char, name: &str) -> Result<&'a CStr> 
     Ok(unsafe { CStr::from_ptr(pointer) })
 }
 
+pub unsafe fn text<'a>(pointer: *const c_char, name: &str) -> Result<&'a str> {
+    // SAFETY: the caller's contract.
+    unsafe { c_str(pointer, name) }?.to_str().during(|| name)
+}
+
 /// A file name: any bytes on Unix, UTF-8 elsewhere.
 pub unsafe fn path(pointer: *const c_char, name: &str) -> Result<PathBuf> {
     // SAFETY: the caller's contract.
@@ -74,8 +84,8 @@ pub unsafe fn path(pointer: *const c_char, name: &str) -> Result<PathBuf> {
     Ok(text.into())
 }
 
-/// The file behind a C stream, and the stream's position in it.
-pub unsafe fn open_file(stream: *mut libc::FILE) -> Result<(File, u64)> {
+/// Runs `read` on the file behind a C stream, from the stream's position on.
+pub unsafe fn with_stream<T>(stream: *mut libc::FILE, read: impl FnOnce(Source<'_>) -> Result<T>) -> Result<T> {
     ensure!(!stream.is_null(), "file is NULL");
     // SAFETY: the stream is open.
     let (descriptor, position) = unsafe { (libc::fileno(stream), libc::ftell(stream)) };
@@ -86,7 +96,20 @@ pub unsafe fn open_file(stream: *mut libc::FILE) -> Result<(File, u64)> {
     #[cfg(windows)]
     // SAFETY: the handle stays open while it is duplicated.
     let borrowed = unsafe { std::os::windows::io::BorrowedHandle::borrow_raw(libc::get_osfhandle(descriptor) as _) };
-    Ok((borrowed.try_clone_to_owned().during(|| "cannot duplicate the file")?.into(), position as u64))
+    let file = File::from(borrowed.try_clone_to_owned().during(|| "cannot duplicate the file")?);
+    // The duplicate shares its offset with the stream, which must find it where it was.
+    let shared_offset = (&file).stream_position()?;
+    let result = read(Source::File { file: &file, offset: position as usize });
+    (&file).seek(SeekFrom::Start(shared_offset))?;
+    result
+}
+
+pub fn sequence(id: llama_seq_id) -> Result<usize> {
+    usize::try_from(id).ok().filter(|&seq| seq < MAX_SEQUENCES).ok_or_else(|| err!("there is no sequence {id}"))
+}
+
+pub fn tensor_type(id: ggml_type) -> Result<DType> {
+    u32::try_from(id).ok().and_then(DType::from_id).ok_or_else(|| err!("{id} is not a tensor type"))
 }
 
 /// A length or an index, which must not be negative.

@@ -3,6 +3,7 @@
 use std::ffi::{CString, c_char};
 use std::sync::OnceLock;
 
+use hearth::Isa;
 use hearth_base::{Error, VERSION, warn};
 
 use crate::enums::{GGML_NUMA_STRATEGY_DISABLED, ggml_numa_strategy};
@@ -98,7 +99,8 @@ pub extern "C" fn llama_supports_rpc() -> bool {
 pub extern "C" fn llama_print_system_info() -> *const c_char {
     static LINE: OnceLock<CString> = OnceLock::new();
     guard("llama_print_system_info", c"Hearth".as_ptr(), || {
-        let line = CString::new(format!("Hearth {VERSION} | ")).map_err(Error::new)?;
+        let line =
+            CString::new(format!("Hearth {VERSION} | CPU kernels: {} | ", Isa::chosen().name())).map_err(Error::new)?;
         Ok(LINE.get_or_init(|| line).as_ptr())
     })
 }

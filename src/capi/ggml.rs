@@ -13,6 +13,7 @@ pub struct ggml_opt_dataset;
 pub struct ggml_opt_result;
 pub struct ggml_tensor;
 pub struct ggml_threadpool;
+pub struct gguf_context;
 
 pub type ggml_backend_buffer_type_t = *mut ggml_backend_buffer_type;
 pub type ggml_backend_dev_t = *mut ggml_backend_device;

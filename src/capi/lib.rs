@@ -9,19 +9,26 @@
 
 #![allow(unsafe_code, non_camel_case_types, clippy::missing_safety_doc)]
 
+pub mod adapter;
+pub mod additions;
 pub mod args;
 pub mod backend;
+pub mod batch;
 pub mod chat;
+pub mod context;
 pub mod cxx;
 pub mod enums;
 pub mod ggml;
 mod guard;
 pub mod log;
+pub mod model;
 pub mod names;
+mod overrides;
 pub mod quantize;
 pub mod sampler;
 pub mod split;
 pub mod types;
+pub mod unserved;
 pub mod vocab;
 
 pub use guard::{guard, unsupported};

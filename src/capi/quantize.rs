@@ -1,15 +1,14 @@
 //! The part of `llama_model_quantize` that every ABI shares.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::c_char;
 
 use hearth::quantize::{Options, Recipe, quantize};
-use hearth_base::gguf::Value;
-use hearth_base::quant::DType;
-use hearth_base::{During, Result, bail, ensure, err, info};
+use hearth_base::{Result, ensure, err, info};
 use regex::Regex;
 
-use crate::args;
-use crate::enums::*;
+use crate::args::{self, tensor_type, text};
+use crate::enums::{ggml_type, llama_ftype};
+use crate::overrides;
 use crate::types::{llama_model_imatrix_data, llama_model_kv_override, llama_model_tensor_override};
 
 /// `llama_model_quantize_params` without a version's layout. A tensor type is `None` where the
@@ -57,7 +56,6 @@ impl Request {
             let importance = args::terminated(self.imatrix, |entry| entry.name.is_null()).iter().map(|entry| {
                 Ok((text(entry.name, "an imatrix name")?, args::slice(entry.data, entry.size, "imatrix data")?))
             });
-            let overrides = args::terminated(self.kv_overrides, |entry| entry.key[0] == 0).iter().map(stored_override);
             let options = Options {
                 recipe: (!self.only_copy).then(|| Recipe::from_file_type(self.ftype.into())).transpose()?,
                 threads: usize::try_from(self.nthread).unwrap_or(0),
@@ -69,42 +67,11 @@ impl Request {
                 allow_requantize: self.allow_requantize,
                 dry_run: self.dry_run,
                 importance: importance.collect::<Result<_>>()?,
-                overrides: overrides.collect::<Result<_>>()?,
+                overrides: overrides::read(self.kv_overrides)?,
             };
             let summary = quantize(&input, &output, &options, &|_, _, _| {})?;
             info!("quantized size: {summary}");
             Ok(())
         }
     }
-}
-
-unsafe fn text<'a>(pointer: *const c_char, name: &str) -> Result<&'a str> {
-    // SAFETY: the caller's contract.
-    unsafe { args::c_str(pointer, name) }?.to_str().during(|| name)
-}
-
-fn tensor_type(id: ggml_type) -> Result<DType> {
-    u32::try_from(id).ok().and_then(DType::from_id).ok_or_else(|| err!("{id} is not a tensor type"))
-}
-
-/// An override in the types that readers expect of a file: 32-bit numbers.
-fn stored_override(entry: &llama_model_kv_override) -> Result<(String, Value)> {
-    let terminated = |field: &[c_char; 128]| {
-        let bytes = field.map(|byte| byte as u8);
-        Ok::<_, hearth_base::Error>(
-            CStr::from_bytes_until_nul(&bytes).during(|| "a metadata override")?.to_bytes().to_vec(),
-        )
-    };
-    let key = String::from_utf8(terminated(&entry.key)?).during(|| "a metadata override's key")?;
-    // SAFETY: the tag names the field that is set. The flag is read as a byte, which any value may be.
-    let value = unsafe {
-        match entry.tag {
-            LLAMA_KV_OVERRIDE_TYPE_INT => Value::U32(u32::try_from(entry.value.val_i64).during(|| &key)?),
-            LLAMA_KV_OVERRIDE_TYPE_FLOAT => Value::F32(entry.value.val_f64 as f32),
-            LLAMA_KV_OVERRIDE_TYPE_BOOL => Value::Bool((&raw const entry.value).cast::<u8>().read() != 0),
-            LLAMA_KV_OVERRIDE_TYPE_STR => Value::String(terminated(&entry.value.val_str)?),
-            tag => bail!("the override of {key} has the unknown tag {tag}"),
-        }
-    };
-    Ok((key, value))
 }

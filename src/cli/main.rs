@@ -2,6 +2,8 @@
 
 mod convert;
 mod doctor;
+#[cfg(target_os = "linux")]
+mod exec;
 mod inspect;
 mod plan;
 mod quantize;
@@ -28,6 +30,8 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Args),
+    #[cfg(target_os = "linux")]
+    Exec(exec::Args),
     Convert(convert::Args),
     Quantize(quantize::Args),
     Inspect(inspect::Args),
@@ -43,6 +47,8 @@ enum Command {
 fn run(command: Command) -> Result<()> {
     match command {
         Command::Run(args) => run::run(args),
+        #[cfg(target_os = "linux")]
+        Command::Exec(args) => exec::run(args),
         Command::Convert(args) => convert::run(args),
         Command::Quantize(args) => quantize::run(args),
         Command::Doctor(args) => doctor::run(args),

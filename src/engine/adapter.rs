@@ -94,7 +94,7 @@ impl Lora {
         &self.invocation_tokens
     }
 
-    pub(crate) fn belongs_to(&self, model: &Arc<Model>) -> bool {
+    pub fn belongs_to(&self, model: &Arc<Model>) -> bool {
         Arc::ptr_eq(&self.model, model)
     }
 }

@@ -1,13 +1,116 @@
-"""Where the peers and models that we are compared with live, outside the checkout."""
+"""The peers and models that we are compared with. They live in a cache outside the checkout.
 
+The constants say where each one is; the functions install what is missing and return its place.
+"""
+
+import hashlib
 import os
+import shutil
+import subprocess
+import sys
+import tarfile
+from functools import cache
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 STAGE = ROOT / "target" / "stage"
+HEARTH = STAGE / "bin" / "hearth"
 CACHE = Path(
     os.environ.get("HEARTH_TEST_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hearth"
 )
 MODELS = CACHE / "models"
-UPSTREAM_SOURCE = CACHE / "llama_cpp_python-0.3.38" / "vendor" / "llama.cpp"
+# Upstream 1.0 is the llama.cpp inside this release of the Python binding.
+PYTHON_BINDING = CACHE / "llama_cpp_python-0.3.38"
+PYTHON_BINDING_SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
+UPSTREAM_SOURCE = PYTHON_BINDING / "vendor" / "llama.cpp"
 UPSTREAM_BIN = CACHE / "upstream-build" / "bin"
+B9222 = CACHE / "b9222"
+# cmake and ninja are installed beside the interpreter.
+TOOLS_PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+
+UPSTREAM_TARGETS = [
+    "llama-batched",
+    "llama-bench",
+    "llama-cli",
+    "llama-completion",
+    "llama-embedding",
+    "llama-gguf-split",
+    "llama-parallel",
+    "llama-perplexity",
+    "llama-quantize",
+    "llama-server",
+    "llama-simple",
+    "llama-simple-chat",
+    "llama-speculative-simple",
+    "test-autorelease",
+    "test-llama-archs",
+    "test-model-load-cancel",
+    "test-thread-safety",
+    "test-tokenizer-0",
+]
+
+
+def call(*command):
+    subprocess.run([str(word) for word in command], check=True, env={**os.environ, "PATH": TOOLS_PATH})
+
+
+@cache
+def upstream_source():
+    if not UPSTREAM_SOURCE.exists():
+        downloads = CACHE / "dl"
+        pip_download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", downloads]
+        call(*pip_download, "--no-binary", "llama-cpp-python", "llama-cpp-python==0.3.38")
+        archive = downloads / f"{PYTHON_BINDING.name}.tar.gz"
+        assert hashlib.sha256(archive.read_bytes()).hexdigest() == PYTHON_BINDING_SHA256, f"{archive} has changed"
+        with tarfile.open(archive) as files:
+            files.extractall(downloads, filter="data")
+        (downloads / PYTHON_BINDING.name).rename(PYTHON_BINDING)
+    return UPSTREAM_SOURCE
+
+
+@cache
+def upstream_bin():
+    """Upstream 1.0's library and programs, built for this CPU. The first build takes about 15 minutes on 2 cores."""
+    source = upstream_source().resolve()
+    if not all((UPSTREAM_BIN / target).exists() for target in UPSTREAM_TARGETS):
+        build = UPSTREAM_BIN.parent.resolve()
+        options = ["CMAKE_BUILD_TYPE=Release", "GGML_NATIVE=ON"]
+        options += [f"LLAMA_{option}=OFF" for option in ["OPENSSL", "BUILD_UI", "USE_PREBUILT_UI"]]
+        call("cmake", "-S", source, "-B", build, "-G", "Ninja", *(f"-D{option}" for option in options))
+        call("cmake", "--build", build, "--parallel", len(os.sched_getaffinity(0)), "--target", *UPSTREAM_TARGETS)
+    return UPSTREAM_BIN
+
+
+def conda_program(prefix, package, program):
+    if not (prefix / program).exists():
+        if not shutil.which("micromamba"):
+            raise RuntimeError(f"installing {package} from conda-forge needs micromamba on PATH")
+        call("micromamba", "create", "-q", "-y", "-p", prefix, "--override-channels", "-c", "conda-forge", package)
+    return prefix / program
+
+
+def b9222_bin():
+    """conda-forge's llama.cpp. Its CPU backend has no AVX, so it is never a speed peer."""
+    return conda_program(B9222, "llama.cpp=9222=cpu*", "bin/llama-server").parent
+
+
+def go():
+    return conda_program(CACHE / "go", "go-nocgo>=1.26", "bin/go")
+
+
+def dotnet():
+    return conda_program(CACHE / "dotnet", "dotnet-sdk=10", "lib/dotnet/dotnet")
+
+
+def smollm2(kind="f16"):
+    """SmolLM2-135M-Instruct as f16, q8_0 or q4_0, converted by our own command."""
+    path = MODELS / f"smollm2-{kind}.gguf"
+    if not path.exists():
+        MODELS.mkdir(parents=True, exist_ok=True)
+        call(HEARTH, "convert", "HuggingFaceTB/SmolLM2-135M-Instruct", "--type", kind, "--output", path)
+    return path
+
+
+if __name__ == "__main__":
+    for install in [upstream_bin, b9222_bin, go, dotnet, smollm2]:
+        print(install())

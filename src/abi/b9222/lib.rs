@@ -3,8 +3,11 @@
 
 #![allow(unsafe_code, non_camel_case_types, clippy::missing_safety_doc)]
 
-extern crate hearth_capi;
-
+#[cfg(target_pointer_width = "64")]
+mod layout;
+mod lifecycle;
+mod params;
 mod quantize;
+mod retired;
 mod sampler;
 mod vocab;

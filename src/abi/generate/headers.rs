@@ -19,7 +19,7 @@ struct Header {
 const HEADERS: [Header; 3] = [
     Header {
         path: "include/ggml-types.h",
-        prefix: "ggml_",
+        prefix: "gg",
         guard: "HEARTH_GGML_TYPES_H",
         about: "The ggml types that appear in llama.h.",
         includes: &[],
@@ -78,6 +78,13 @@ fn render(header: &Header, sources: &[&Source], enums: &[ItemEnum]) -> Result<St
             write_enum(&mut declarations, declaration)?;
         }
         config.export.rename.insert(name.clone(), format!("enum {name}"));
+    }
+    match header.prefix {
+        // A sampler and its table of functions refer to each other.
+        "llama_" => declarations.push_str("\nstruct llama_sampler;"),
+        // hearth.h also works beside upstream's llama.h, which has no typedef for this.
+        "hearth_" => drop(config.export.rename.insert("llama_context".into(), "struct llama_context".into())),
+        _ => {}
     }
     config.after_includes = Some(declarations.trim_end().to_owned());
 

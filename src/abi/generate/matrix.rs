@@ -5,7 +5,7 @@ use std::fmt::Write;
 use std::fs;
 
 use anyhow::{Result, bail};
-use syn::{Expr, Item, ItemFn, Stmt};
+use syn::{Expr, ItemFn, Stmt};
 
 use crate::source::{Source, documentation};
 
@@ -97,9 +97,5 @@ fn unsupported_feature(function: &ItemFn) -> Option<&Expr> {
 
 /// Old names are declared in bulk through a macro.
 fn is_alias(source: &Source, symbol: &str) -> bool {
-    source.items.iter().any(|item| {
-        let Item::Macro(call) = item else { return false };
-        let text = call.mac.tokens.to_string();
-        text.split(|letter: char| !letter.is_alphanumeric() && letter != '_').any(|word| word == symbol)
-    })
+    source.macro_words().flatten().any(|word| word == symbol)
 }

@@ -33,8 +33,28 @@ impl Source {
 
     /// Exported functions, each with its linker symbol.
     pub fn exports(&self) -> impl Iterator<Item = (String, &ItemFn)> {
-        self.items.iter().filter_map(|item| match item {
-            Item::Fn(function) => Some((symbol(function)?, function)),
+        self.functions()
+            .filter_map(|function| Some((symbol(function).or_else(|| self.object_symbol(function))?, function)))
+    }
+
+    fn functions(&self) -> impl Iterator<Item = &ItemFn> {
+        self.items.iter().filter_map(|item| if let Item::Fn(function) = item { Some(function) } else { None })
+    }
+
+    /// The arguments of each top-level macro call, split into words.
+    pub fn macro_words(&self) -> impl Iterator<Item = Vec<String>> {
+        self.items.iter().filter_map(|item| {
+            let Item::Macro(call) = item else { return None };
+            let text = call.mac.tokens.to_string();
+            let words = text.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
+            Some(words.filter(|word| !word.is_empty()).map(String::from).collect())
+        })
+    }
+
+    /// The symbol in a call of the form `export_returning_object! { "symbol" => fn function(..) }`.
+    fn object_symbol(&self, function: &ItemFn) -> Option<String> {
+        self.macro_words().find_map(|words| match &words[..] {
+            [symbol, keyword, name, ..] if keyword == "fn" && function.sig.ident == name => Some(symbol.clone()),
             _ => None,
         })
     }

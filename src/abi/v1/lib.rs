@@ -3,7 +3,11 @@
 
 #![allow(unsafe_code, non_camel_case_types, clippy::missing_safety_doc)]
 
+mod batch_ext;
+mod lifecycle;
+mod model;
 mod names;
 mod quantize;
 mod sampler;
+mod unserved;
 mod vocab;

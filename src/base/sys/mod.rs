@@ -2,10 +2,14 @@
 
 mod atomic_file;
 mod buffer;
+#[cfg(target_os = "linux")]
+mod defaults;
 mod mapping;
 pub mod parts;
 pub mod pool;
 
 pub use atomic_file::AtomicFile;
 pub use buffer::{Buffer, try_filled, try_resize};
+#[cfg(target_os = "linux")]
+pub use defaults::default_params;
 pub use mapping::{Mapping, Residency};

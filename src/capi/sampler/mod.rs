@@ -8,6 +8,7 @@ pub mod chain;
 pub mod constructors;
 mod copy;
 pub mod dispatch;
+pub mod sample;
 pub mod types;
 
 pub use builtin::construct;

@@ -1,0 +1,3 @@
+module simple
+
+go 1.19

@@ -1,0 +1,158 @@
+//! Models: the handle, and loading and saving.
+
+pub mod metadata;
+pub mod params;
+pub mod shape;
+
+use std::collections::HashSet;
+use std::ffi::{CString, c_char};
+use std::ptr::{null, null_mut};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use hearth::{Model, Source};
+use hearth_base::gguf::Writer;
+use hearth_base::sys::AtomicFile;
+use hearth_base::{Error, Result, ensure, err};
+
+use crate::vocab::llama_vocab;
+use crate::{adapter, args, guard};
+use params::llama_model_params;
+
+/// A loaded model. Any number of threads and contexts may share it.
+pub struct llama_model {
+    pub(crate) inner: Arc<Model>,
+    vocab: llama_vocab,
+    /// The trained context, which a context's YaRN scaling can stretch.
+    pub(crate) context_length: AtomicUsize,
+    /// Strings that callers hold pointers to.
+    strings: Mutex<HashSet<CString>>,
+    /// Whether the caller has given up its share. Contexts hold the others.
+    released: AtomicBool,
+}
+
+impl llama_model {
+    /// A further share of the model behind a handle.
+    pub(crate) unsafe fn share(model: *const Self) -> Result<Arc<Self>> {
+        ensure!(!model.is_null(), "model is NULL");
+        // SAFETY: every handle comes from `Arc::into_raw`, and this one is live.
+        unsafe {
+            Arc::increment_strong_count(model);
+            Ok(Arc::from_raw(model))
+        }
+    }
+
+    /// A copy of `text`, up to its first NUL, that lives as long as the model.
+    fn keep(&self, text: &[u8]) -> Result<*const c_char> {
+        let text = CString::new(text.split(|&byte| byte == 0).next().unwrap_or_default()).map_err(Error::new)?;
+        let mut strings = self.strings.lock().unwrap_or_else(PoisonError::into_inner);
+        let pointer = strings.get(&text).unwrap_or(&text).as_ptr();
+        strings.insert(text);
+        Ok(pointer)
+    }
+}
+
+impl Drop for llama_model {
+    fn drop(&mut self) {
+        adapter::release_all_of(&self.inner);
+    }
+}
+
+/// Runs the export `function` on the model behind a handle.
+pub unsafe fn with_model<T>(
+    function: &str,
+    model: *const llama_model,
+    failure: T,
+    body: impl FnOnce(&llama_model) -> Result<T>,
+) -> T {
+    // SAFETY: the caller's contract.
+    guard(function, failure, || body(unsafe { args::reference(model, "model") }?))
+}
+
+unsafe fn load(source: Source<'_>, params: &llama_model_params) -> Result<*mut llama_model> {
+    // SAFETY: the callback and its data are the caller's, and live for this call.
+    let mut progress = |share| {
+        params.progress_callback.is_none_or(|report| unsafe { report(share, params.progress_callback_user_data) })
+    };
+    // SAFETY: the caller's contract.
+    let mut options = unsafe { params.options() }?;
+    options.progress = Some(&mut progress);
+    let inner = Model::load(source, options)?;
+    let model = llama_model {
+        vocab: llama_vocab::new(Arc::clone(inner.vocab())),
+        context_length: inner.spec().map_or(0, |spec| spec.context_length).into(),
+        inner,
+        strings: Mutex::default(),
+        released: false.into(),
+    };
+    Ok(Arc::into_raw(Arc::new(model)).cast_mut())
+}
+
+/// The body of `llama_model_load_from_file`.
+pub unsafe fn load_from_file(path_model: *const c_char, params: &llama_model_params) -> *mut llama_model {
+    // SAFETY: the caller's contract.
+    guard("llama_model_load_from_file", null_mut(), || unsafe {
+        load(Source::Path(&args::path(path_model, "path_model")?), params)
+    })
+}
+
+/// The body of `llama_model_load_from_file_ptr`.
+pub unsafe fn load_from_stream(file: *mut libc::FILE, params: &llama_model_params) -> *mut llama_model {
+    // SAFETY: the caller's contract.
+    guard("llama_model_load_from_file_ptr", null_mut(), || unsafe {
+        args::with_stream(file, |source| load(source, params))
+    })
+}
+
+/// The body of `llama_model_load_from_splits`.
+pub unsafe fn load_from_splits(
+    paths: *mut *const c_char,
+    count: usize,
+    params: &llama_model_params,
+) -> *mut llama_model {
+    // SAFETY: the caller's contract.
+    guard("llama_model_load_from_splits", null_mut(), || unsafe {
+        let paths = args::slice(paths, count, "paths")?.iter().map(|&path| args::path(path, "a path"));
+        load(Source::Splits(&paths.collect::<Result<Vec<_>>>()?), params)
+    })
+}
+
+/// Frees a model, with its vocabulary and adapters, once its last context is freed too. NULL is ignored.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn llama_model_free(model: *mut llama_model) {
+    // SAFETY: the handle comes from `Arc::into_raw`, and the flag lets the caller's share go only once.
+    guard("llama_model_free", (), || unsafe {
+        if let Some(live) = model.as_ref() {
+            ensure!(!live.released.swap(true, Ordering::AcqRel), "the model has already been freed");
+            drop(Arc::from_raw(model));
+        }
+        Ok(())
+    })
+}
+
+/// Writes the model's metadata, with its overrides, and its tensors as one file, atomically.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn llama_model_save_to_file(model: *const llama_model, path_model: *const c_char) {
+    // SAFETY: the caller's contract.
+    unsafe {
+        with_model("llama_model_save_to_file", model, (), |model| {
+            let files = model.inner.files();
+            let mut metadata = files.metadata.clone();
+            metadata.retain(|key| !key.starts_with("split."));
+            let specs: Vec<_> = files.tensors.iter().map(|tensor| tensor.spec.clone()).collect();
+            let file = AtomicFile::create(&args::path(path_model, "path_model")?)?;
+            let mut writer = Writer::new(file, files.magic, &metadata, &specs)?;
+            for tensor in &files.tensors {
+                writer.write(tensor.data().ok_or_else(|| err!("the file lacks the data of {}", tensor.spec.name))?)?;
+            }
+            writer.finish()?.commit()
+        })
+    }
+}
+
+/// The model's vocabulary.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn llama_model_get_vocab(model: *const llama_model) -> *const llama_vocab {
+    // SAFETY: the caller's contract.
+    unsafe { with_model("llama_model_get_vocab", model, null(), |model| Ok(&raw const model.vocab)) }
+}

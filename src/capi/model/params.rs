@@ -1,0 +1,122 @@
+//! How to load a model, as 1.0 lays it out. Other versions convert theirs to this.
+
+use std::ffi::c_void;
+use std::ptr::{null, null_mut};
+
+use hearth::{Depth, LoadOptions, Offload};
+use hearth_base::sys::Residency;
+use hearth_base::{Result, bail, warn};
+
+use crate::enums::*;
+use crate::ggml::ggml_backend_dev_t;
+use crate::types::{llama_model_kv_override, llama_model_tensor_buft_override, llama_progress_callback};
+use crate::{args, overrides};
+
+/// How to load a model. Start from `llama_model_default_params`.
+#[repr(C)]
+pub struct llama_model_params {
+    /// A list that ends in NULL. An empty one keeps the model on the CPU; ggml's devices are otherwise ignored.
+    pub devices: *mut ggml_backend_dev_t,
+    /// Ignored, with a warning if there are any.
+    pub tensor_buft_overrides: *const llama_model_tensor_buft_override,
+    /// Layers to put on the GPU; negative is as many as fit.
+    pub n_gpu_layers: i32,
+    /// Hearth uses one GPU whatever the mode.
+    pub split_mode: llama_split_mode,
+    /// Direct I/O is served as an ordinary read.
+    pub load_mode: llama_load_mode,
+    /// Ignored: a mapped embedding table is always read on demand.
+    pub lazy_mode: llama_lazy_mode,
+    /// The GPU to use; negative keeps the model on the CPU.
+    pub main_gpu: i32,
+    /// Ignored.
+    pub tensor_split: *const f32,
+    pub progress_callback: llama_progress_callback,
+    pub progress_callback_user_data: *mut c_void,
+    pub kv_overrides: *const llama_model_kv_override,
+    /// Loads only the vocabulary, whatever the architecture.
+    pub vocab_only: bool,
+    /// Refuses weights that are NaN or infinite.
+    pub check_tensors: bool,
+    /// Ignored.
+    pub use_extra_bufts: bool,
+    /// Ignored.
+    pub no_host: bool,
+    /// Reads no weights. The model and its contexts report their sizes but cannot decode.
+    pub no_alloc: bool,
+    /// Ignored: multi-token prediction layers are never loaded.
+    pub load_mtp: bool,
+}
+
+impl Default for llama_model_params {
+    fn default() -> Self {
+        Self {
+            devices: null_mut(),
+            tensor_buft_overrides: null(),
+            n_gpu_layers: -1,
+            split_mode: LLAMA_SPLIT_MODE_LAYER,
+            load_mode: LLAMA_LOAD_MODE_AUTO,
+            lazy_mode: LLAMA_LAZY_MODE_AUTO,
+            main_gpu: 0,
+            tensor_split: null(),
+            progress_callback: None,
+            progress_callback_user_data: null_mut(),
+            kv_overrides: null(),
+            vocab_only: false,
+            check_tensors: false,
+            use_extra_bufts: true,
+            no_host: false,
+            no_alloc: false,
+            load_mtp: false,
+        }
+    }
+}
+
+impl llama_model_params {
+    /// Everything but the progress callback.
+    pub(super) unsafe fn options<'a>(&self) -> Result<LoadOptions<'a>> {
+        let (residency, lock) = match self.load_mode {
+            LLAMA_LOAD_MODE_AUTO | LLAMA_LOAD_MODE_MMAP => (Residency::Mapped, false),
+            LLAMA_LOAD_MODE_MMAP_MLOCK => (Residency::Mapped, true),
+            LLAMA_LOAD_MODE_NONE | LLAMA_LOAD_MODE_DIRECT_IO => (Residency::Copied, false),
+            LLAMA_LOAD_MODE_MLOCK => (Residency::Copied, true),
+            other => bail!("{other} is not a llama_load_mode"),
+        };
+        let depth = match (self.vocab_only, self.no_alloc) {
+            (true, _) => Depth::Vocab,
+            (false, true) => Depth::Shapes,
+            (false, false) => Depth::Weights,
+        };
+        // SAFETY: the caller's contract.
+        let (offload, overrides) = unsafe { (self.offload(), overrides::read(self.kv_overrides)?) };
+        Ok(LoadOptions {
+            depth,
+            residency,
+            lock,
+            check_tensors: self.check_tensors,
+            offload,
+            overrides,
+            progress: None,
+        })
+    }
+
+    unsafe fn offload(&self) -> Offload {
+        // SAFETY: each list is NULL or has its end marker.
+        let (devices, placed) = unsafe {
+            (
+                args::terminated(self.devices, |device| device.is_null()),
+                args::terminated(self.tensor_buft_overrides, |entry| entry.pattern.is_null()),
+            )
+        };
+        if !placed.is_empty() {
+            warn!("tensor_buft_overrides is ignored: Hearth places the weights itself");
+        }
+        if !devices.is_empty() {
+            warn!("the list of ggml devices is ignored: choose a GPU with HEARTH_DEVICE");
+        } else if !self.devices.is_null() {
+            return Offload::CPU_ONLY;
+        }
+        let layers = self.n_gpu_layers.try_into().ok();
+        self.main_gpu.try_into().map_or(Offload::CPU_ONLY, |device| Offload { layers, device })
+    }
+}

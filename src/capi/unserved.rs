@@ -1,0 +1,116 @@
+//! Exports of every ABI that depend on a ggml graph: training and backend samplers.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+use crate::context::llama_context;
+use crate::enums::ggml_opt_optimizer_type;
+use crate::ggml::*;
+use crate::model::llama_model;
+use crate::sampler::llama_sampler;
+use crate::types::{LLAMA_TOKEN_NULL, llama_seq_id, llama_token};
+use crate::unsupported;
+
+const TRAINING: &str = "training";
+
+/// What `llama_model_init_from_user` is refused for.
+pub const USER_MODELS: &str = "models built from ggml objects";
+/// What the calls that feed such drafts are refused for.
+pub const HIDDEN_STATES: &str = "draft models that read their target's hidden states";
+
+/// Would fill a tensor for `llama_model_init_from_user`.
+pub type llama_model_set_tensor_data_t = Option<unsafe extern "C" fn(tensor: *mut ggml_tensor, userdata: *mut c_void)>;
+
+/// Would choose the tensors to train.
+pub type llama_opt_param_filter =
+    Option<unsafe extern "C" fn(tensor: *const ggml_tensor, userdata: *mut c_void) -> bool>;
+
+/// The argument of `llama_opt_init`.
+#[repr(C)]
+pub struct llama_opt_params {
+    pub n_ctx_train: u32,
+    pub param_filter: llama_opt_param_filter,
+    pub param_filter_ud: *mut c_void,
+    pub get_opt_pars: ggml_opt_get_optimizer_params,
+    pub get_opt_pars_ud: *mut c_void,
+    pub optimizer_type: ggml_opt_optimizer_type,
+}
+
+/// A `llama_opt_param_filter` that chooses every tensor.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_opt_param_filter_all(_tensor: *const ggml_tensor, _userdata: *mut c_void) -> bool {
+    true
+}
+
+/// Not supported.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_opt_init(_ctx: *mut llama_context, _model: *mut llama_model, _params: llama_opt_params) {
+    unsupported("llama_opt_init", TRAINING, ())
+}
+
+/// Not supported.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_opt_epoch(
+    _ctx: *mut llama_context,
+    _dataset: ggml_opt_dataset_t,
+    _result_train: ggml_opt_result_t,
+    _result_eval: ggml_opt_result_t,
+    _idata_split: i64,
+    _callback_train: ggml_opt_epoch_callback,
+    _callback_eval: ggml_opt_epoch_callback,
+) {
+    unsupported("llama_opt_epoch", TRAINING, ())
+}
+
+/// Not supported: false, unless `smpl` is NULL. Sample with `llama_sampler_sample` instead.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_set_sampler(_ctx: *mut llama_context, _seq_id: llama_seq_id, smpl: *mut llama_sampler) -> bool {
+    if smpl.is_null() {
+        return true;
+    }
+    unsupported("llama_set_sampler", "backend samplers", false)
+}
+
+// Upstream's programs ask these after every token, so they log nothing.
+
+/// Unlike upstream, it is always `LLAMA_TOKEN_NULL`, because no backend sampler can be set.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_get_sampled_token_ith(_ctx: *mut llama_context, _i: i32) -> llama_token {
+    LLAMA_TOKEN_NULL
+}
+
+/// Unlike upstream, it is always NULL, because no backend sampler can be set.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_get_sampled_probs_ith(_ctx: *mut llama_context, _i: i32) -> *mut f32 {
+    null_mut()
+}
+
+/// Unlike upstream, it is always 0, because no backend sampler can be set.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_get_sampled_probs_count_ith(_ctx: *mut llama_context, _i: i32) -> u32 {
+    0
+}
+
+/// Unlike upstream, it is always NULL, because no backend sampler can be set.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_get_sampled_logits_ith(_ctx: *mut llama_context, _i: i32) -> *mut f32 {
+    null_mut()
+}
+
+/// Unlike upstream, it is always 0, because no backend sampler can be set.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_get_sampled_logits_count_ith(_ctx: *mut llama_context, _i: i32) -> u32 {
+    0
+}
+
+/// Unlike upstream, it is always NULL, because no backend sampler can be set.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_get_sampled_candidates_ith(_ctx: *mut llama_context, _i: i32) -> *mut llama_token {
+    null_mut()
+}
+
+/// Unlike upstream, it is always 0, because no backend sampler can be set.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_get_sampled_candidates_count_ith(_ctx: *mut llama_context, _i: i32) -> u32 {
+    0
+}

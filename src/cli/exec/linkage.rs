@@ -1,0 +1,88 @@
+//! What a program and its shared libraries take from libllama.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use elf::ElfStream;
+use elf::abi::STB_WEAK;
+use elf::endian::AnyEndian;
+use hearth_base::{During, Result, ensure};
+
+/// A shared library that a program needs.
+pub struct Dependency {
+    pub soname: String,
+    /// The file that the loader would use, if it finds one.
+    pub path: Option<PathBuf>,
+}
+
+#[derive(Default)]
+pub struct Linkage {
+    pub libllama: Option<Dependency>,
+    /// The llama.cpp symbols that nothing but libllama can supply.
+    imports: BTreeSet<String>,
+}
+
+impl Linkage {
+    /// A script or a static program has an empty linkage.
+    pub fn of(program: &Path) -> Result<Self> {
+        // `$ORIGIN` in an RPATH refers to the real file, not to a link to it.
+        let program = program.canonicalize()?;
+        let listing = Command::new("ldd").arg(&program).output().during(|| "cannot start ldd")?;
+        let (libllama, others): (Vec<_>, Vec<_>) = String::from_utf8_lossy(&listing.stdout)
+            .lines()
+            .filter_map(parse_dependency)
+            .partition(|dependency| dependency.soname.starts_with("libllama.so"));
+        let Some(libllama) = libllama.into_iter().next() else { return Ok(Self::default()) };
+
+        let mut all = Symbols::default();
+        for file in others.into_iter().filter_map(|dependency| dependency.path).chain([program]) {
+            all.add(&file)?;
+        }
+        Ok(Self { libllama: Some(libllama), imports: &all.imported - &all.exported })
+    }
+
+    /// Refuses now what the loader would refuse later, possibly in the middle of a run.
+    pub fn check_served_by(&self, library: &Path) -> Result<()> {
+        let mut ours = Symbols::default();
+        ours.add(library)?;
+        let missing: Vec<_> = self.imports.difference(&ours.exported).map(String::as_str).collect();
+        ensure!(missing.is_empty(), "it uses symbols that Hearth does not serve: {}", missing.join(", "));
+        Ok(())
+    }
+}
+
+/// Reads `libm.so.6 => /lib/libm.so.6 (0x7f00)` or `libm.so.6 => not found`.
+fn parse_dependency(line: &str) -> Option<Dependency> {
+    let (soname, place) = line.trim().split_once(" => ")?;
+    Some(Dependency { soname: soname.to_owned(), path: place.rsplit_once(" (0x").map(|(path, _)| path.into()) })
+}
+
+/// Dynamic symbols with `llama_` in their names.
+#[derive(Default)]
+struct Symbols {
+    imported: BTreeSet<String>,
+    exported: BTreeSet<String>,
+}
+
+impl Symbols {
+    fn add(&mut self, path: &Path) -> Result<()> {
+        let unreadable = || format!("cannot read the symbols of {}", path.display());
+        let file = File::open(path).during(unreadable)?;
+        let mut object = ElfStream::<AnyEndian, _>::open_stream(file).during(unreadable)?;
+        let Some((symbols, names)) = object.dynamic_symbol_table().during(unreadable)? else { return Ok(()) };
+        for symbol in symbols {
+            let name = names.get(symbol.st_name as usize).unwrap_or_default();
+            if !name.contains("llama_") {
+                continue;
+            }
+            if !symbol.is_undefined() {
+                self.exported.insert(name.to_owned());
+            } else if symbol.st_bind() != STB_WEAK {
+                self.imported.insert(name.to_owned());
+            }
+        }
+        Ok(())
+    }
+}
