@@ -25,8 +25,8 @@ import sys
 
 import numpy as np
 
-F32, F16, Q4_0, Q5_0, Q8_0, Q6_K = 0, 1, 2, 6, 8, 14
-BLOCK = {F32: (1, 4), F16: (1, 2), Q4_0: (32, 18), Q5_0: (32, 22), Q8_0: (32, 34), Q6_K: (256, 210)}
+F32, F16, Q4_0, Q5_0, Q8_0, Q4_K, Q6_K = 0, 1, 2, 6, 8, 12, 14
+BLOCK = {F32: (1, 4), F16: (1, 2), Q4_0: (32, 18), Q5_0: (32, 22), Q8_0: (32, 34), Q4_K: (256, 144), Q6_K: (256, 210)}
 U32, I32, FLT, STR, ARR = 4, 5, 6, 8, 9
 SCALAR = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 SIGNS = np.tile(np.float32([1, -1]), 16)  # the constant channels; zero mean, so LayerNorm keeps them
