@@ -2,6 +2,7 @@
 
 mod activation;
 mod attention;
+mod delta_rule;
 mod elementwise;
 mod ffn;
 mod isa;
@@ -17,6 +18,7 @@ mod workspace;
 
 pub use activation::Activation;
 pub use attention::{Attend, AttentionWorkspace, PositionBias, attend};
+pub use delta_rule::{DeltaStep, delta_rule};
 pub use elementwise::{add, add_scaled, dot, mul, scale, sigmoid, softcap, softmax};
 pub use ffn::{DenseFfn, FfnWork, Predictor, Selection, SparseFfn, dense_ffn, predict, sparse_ffn};
 pub use isa::Isa;

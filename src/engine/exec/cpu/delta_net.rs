@@ -39,11 +39,9 @@ impl Cpu<'_> {
                         (part(shared), part(net.key_heads + shared), part(2 * net.key_heads + head));
                     let strength = 1.0 / (1.0 + (-strengths.row(token)[head]).exp());
                     let keep = (softplus(decays.row(token)[head]) * net.decay_rate[head]).exp();
-                    kernels::scale(state, keep);
-                    for ((row, value), result) in state.chunks_exact_mut(dim).zip(value).zip(results.row(index)) {
-                        kernels::add_scaled(row, key, strength * (value - kernels::dot(row, key)));
-                        *result = kernels::dot(row, query) / (dim as f32).sqrt();
-                    }
+                    let result = results.row(index);
+                    kernels::delta_rule(state, &kernels::DeltaStep { query, key, value, keep, strength }, result);
+                    kernels::scale(result, 1.0 / (dim as f32).sqrt());
                 }
             });
             run.seqs.iter().skip(1).for_each(|other| states.copy_within(seq * len..(seq + 1) * len, other * len));
