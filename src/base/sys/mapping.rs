@@ -63,6 +63,16 @@ impl Mapping {
         outcome.map(|()| Self(Bytes::Copied(buffer)))
     }
 
+    /// Asks that the file be read and mapped in huge pages, which loads it faster. Every fault then reads megabytes,
+    /// so this suits only a file that will be resident whole.
+    pub fn prefer_huge_pages(&self) {
+        #[cfg(target_os = "linux")]
+        if let Bytes::Mapped(map) = &self.0 {
+            // Only a hint: kernels and file systems without large folios refuse or ignore it.
+            let _ = map.advise(memmap2::Advice::HugePage);
+        }
+    }
+
     /// Maps the pages of `range` ahead of use, which is much cheaper than faulting them in one by one.
     pub fn populate(&self, range: Range<usize>) {
         #[cfg(unix)]

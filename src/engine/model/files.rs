@@ -150,6 +150,7 @@ impl Files {
                     part.bytes = copy;
                 }
                 Residency::Mapped => {
+                    part.bytes.prefer_huge_pages();
                     for tensor in self.tensors.iter_mut().filter(in_part) {
                         // Only a few rows of the embedding tables are ever read.
                         if !tensor.spec.name.ends_with("token_embd.weight") {
