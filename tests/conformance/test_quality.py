@@ -13,7 +13,8 @@ STEPS = {"batched": TOKENS, "token-by-token": 1}
 
 
 def log_probabilities(side, model, step, cache_type="f16"):
-    with Engine(side, models.path(model), cache_type=cache_type) as engine, tempfile.NamedTemporaryFile() as file:
+    # One thread, because upstream's barriers crawl on a machine that is busy with other work.
+    with Engine(side, models.path(model), 1, cache_type=cache_type) as engine, tempfile.NamedTemporaryFile() as file:
         engine.ask("logits", AUTO, 0, TOKENS, step, file.name)
         logits = np.fromfile(file.name, np.float32).reshape(TOKENS, -1).astype(np.float64)
     logits -= logits.max(axis=1, keepdims=True)
