@@ -12,7 +12,6 @@
 #define _GNU_SOURCE
 #include "llama.h"
 
-typedef struct llama_context llama_context;
 #include "hearth.h"
 
 #include <dlfcn.h>
