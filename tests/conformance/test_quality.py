@@ -39,7 +39,8 @@ def assert_as_close_as_upstream(model, mode, cache_type="f16"):
     assert ours <= 1.1 * theirs + 0.0005
     if cache_type == "f16":
         # The coarsest formats ruin so small a model, and a wrong kernel could then pass the bound above.
-        assert between <= 0.1 * theirs + 0.01
+        # The constant is twice what upstream's own rounding of activations adds for K-quants.
+        assert between <= 0.1 * theirs + 0.02
 
 
 @pytest.mark.parametrize("mode", STEPS)
