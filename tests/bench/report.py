@@ -81,7 +81,7 @@ def chart(results):
     """One pair of bars for each case but the sweep over formats, with llama.cpp as a line at 1."""
     rows = [row for row in results["speeds"] if not row["case"].startswith("format-")]
     titles = list(dict.fromkeys(row["title"] for row in rows))
-    left, top, span, pitch, bar = 270, 62, 420, 44, 16
+    left, top, span, pitch, bar = 290, 62, 420, 44, 16
     width, bottom = left + span + 70, top + pitch * len(titles)
     unit = span / max([2.0, *map(ratio, rows)])
 
