@@ -47,6 +47,8 @@ measure() {
         cat "$log" >&2
         fail "the $1 run failed"
     fi
+    # The library falls back to the CPU rather than fail, which would make the figure a false one.
+    [ "$3" = 0 ] || grep -q '^placement: [0-9]* of [0-9]* layers' "$log" || fail "the $1 run used no GPU; see $log"
     echo "$1 $speed" >>"$work/speeds"
 }
 
@@ -62,7 +64,7 @@ done
 echo
 echo "What each run placed on the GPU (whole logs: $work/*.log)"
 for name in hybrid offload gpu; do
-    grep -i 'placement' "$work/$name.log" | sed "s/^/  $name: /"
+    grep '^placement: [0-9]' "$work/$name.log" | sed "s/^/  $name: /"
 done
 echo
 echo "Generation on the synthetic $preset model, best of $rounds, in tokens/s"
