@@ -124,3 +124,43 @@ fn trim(text: &[u8]) -> &[u8] {
     let text = &text[text.iter().take_while(|&&byte| is_c_space(byte)).count()..];
     &text[..text.len() - text.iter().rev().take_while(|&&byte| is_c_space(byte)).count()]
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CHAT: [(&str, &str); 4] =
+        [("system", " Be brief. "), ("user", "Hi"), ("assistant", "Hello"), ("user", "{text}")];
+
+    fn format(template: &[u8]) -> Result<String> {
+        let messages = CHAT.map(|(role, content)| Message { role: role.as_bytes(), content: content.as_bytes() });
+        apply(template, &messages, true).map(|text| String::from_utf8(text).unwrap())
+    }
+
+    #[test]
+    fn system_text_joins_the_first_turn_where_there_is_no_system_role() {
+        let expected = "<start_of_turn>user\nBe brief.\n\nHi<end_of_turn>\n<start_of_turn>model\nHello<end_of_turn>\n\
+                        <start_of_turn>user\n{text}<end_of_turn>\n<start_of_turn>model\n";
+        assert_eq!(format(b"{{ '<start_of_turn>' + role }}").unwrap(), expected);
+    }
+
+    #[test]
+    fn a_reply_closes_a_llama2_turn() {
+        let expected = "[INST] <<SYS>>\n Be brief. \n<</SYS>>\n\nHi [/INST]Hello</s><s>[INST] {text} [/INST]";
+        assert_eq!(format(b"llama2-sys-bos").unwrap(), expected);
+    }
+
+    #[test]
+    fn every_name_is_sorted_and_keeps_the_users_words() {
+        assert!(builtin_names().is_sorted_by(|a, b| a < b));
+        for name in builtin_names() {
+            let text = format(name.to_bytes()).unwrap();
+            assert!(text.contains("Hi") && text.contains("Hello") && text.matches("{text}").count() == 1, "{name:?}");
+        }
+    }
+
+    #[test]
+    fn an_unknown_template_is_quoted() {
+        assert!(format(b"nope").unwrap_err().to_string().contains("nope"));
+    }
+}

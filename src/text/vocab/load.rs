@@ -42,8 +42,12 @@ impl Vocab {
         }
         let mut roles = read_roles(metadata, default_roles, &table)?;
         let encoder = build_encoder(metadata, model, &table, flags, roles.unk)?;
-        // llama.cpp falls back on the model's usual padding id here, not on the file's.
-        let newline = find_newline(&encoder, &table).or(default_roles.pad);
+        // llama.cpp falls back on the tokenizer model's usual ids here, not on the file's.
+        let newline = match find_newline(&encoder, &table) {
+            None => default_roles.pad,
+            unknown if unknown == roles.unk => default_roles.unk,
+            found => found,
+        };
 
         let family_endings: &[&str] =
             if model.has(Quirk::EndsAtNextTurn) { &["<|user|>", "<|observation|>"] } else { &[] };
@@ -252,7 +256,7 @@ fn build_encoder(
         Model::Spm => Encoder::Spm(Spm::new(table, flags.space_prefix)),
         Model::Bpe { family, drop_whitespace } => {
             let options = bpe::Options { unknown, mark_first_word: flags.mark_first_word, drop_whitespace, lowercase };
-            Encoder::Bpe(Bpe::new(table, family, read_merges(metadata, family)?, options))
+            Encoder::Bpe(Bpe::new(table, family, read_merges(metadata, family)?, options)?)
         }
         Model::WordPiece => {
             let strip_accents = flag(metadata, "normalizer.strip_accents", lowercase)?;

@@ -5,6 +5,7 @@ mod bpe;
 pub(crate) mod buffer;
 mod charsmap;
 mod load;
+mod merger;
 mod partition;
 mod piece_tree;
 mod pieces;
@@ -314,3 +315,6 @@ impl Vocab {
         fim_sep,
     }
 }
+
+#[cfg(test)]
+mod tests;

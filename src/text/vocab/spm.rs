@@ -3,11 +3,9 @@
 //! Ties go to the leftmost pair, which a ranked list of merges cannot express; that is why this
 //! model does not use `tokenizers`.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
-
 use hearth_base::{Result, err};
 
+use super::merger::Merger;
 use super::table::TokenTable;
 use super::unicode::{SPACE_MARK, announced_len};
 use super::{Token, buffer};
@@ -48,7 +46,7 @@ impl Spm {
             at += announced_len(&escaped[at..]);
             if at == escaped.len() || (self.words_are_independent && starts_word(&escaped, at)) {
                 let word = &escaped[start..at];
-                merger.merge(table, word)?;
+                merger.merge(word, |pair, _| table.find(pair).map(|token| ordered(table.scores[token as usize])))?;
                 for symbol in merger.symbols(word) {
                     self.emit(table, symbol, out)?;
                 }
@@ -76,93 +74,8 @@ fn starts_word(text: &[u8], at: usize) -> bool {
     text[at..].starts_with(SPACE_MARK) && !text[..at].ends_with(SPACE_MARK)
 }
 
-/// The symbol that starts at a byte offset.
-#[derive(Clone, Copy, Default)]
-struct Symbol {
-    /// Zero where no symbol starts.
-    len: usize,
-    previous: usize,
-}
-
-/// Two neighbours that form a token. The greatest is merged first.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Pair {
-    score: i32,
-    start: Reverse<usize>,
-    len: usize,
-}
-
-/// Scratch space that is reused from word to word.
-#[derive(Default)]
-struct Merger {
-    symbols: Vec<Symbol>,
-    queue: BinaryHeap<Pair>,
-}
-
-impl Merger {
-    fn merge(&mut self, table: &TokenTable, word: &[u8]) -> Result<()> {
-        self.symbols.clear();
-        self.symbols.try_reserve(word.len())?;
-        self.symbols.resize(word.len(), Symbol::default());
-        let (mut previous, mut at) = (0, 0);
-        while at < word.len() {
-            let len = announced_len(&word[at..]);
-            self.symbols[at] = Symbol { len, previous };
-            if at > 0 {
-                self.offer(table, word, previous)?;
-            }
-            (previous, at) = (at, at + len);
-        }
-
-        while let Some(Pair { start: Reverse(start), len, .. }) = self.queue.pop() {
-            // A pair is stale once either half has merged with something else.
-            if self.pair_len(start) != Some(len) {
-                continue;
-            }
-            let right = start + self.symbols[start].len;
-            self.symbols[right].len = 0;
-            self.symbols[start].len = len;
-            if let Some(next) = self.symbols.get_mut(start + len) {
-                next.previous = start;
-            }
-            if start > 0 {
-                self.offer(table, word, self.symbols[start].previous)?;
-            }
-            self.offer(table, word, start)?;
-        }
-        Ok(())
-    }
-
-    /// The joint length of the symbol at `start` and the next one.
-    fn pair_len(&self, start: usize) -> Option<usize> {
-        let left = self.symbols[start].len;
-        let right = self.symbols.get(start + left)?.len;
-        (left > 0).then_some(left + right)
-    }
-
-    fn offer(&mut self, table: &TokenTable, word: &[u8], start: usize) -> Result<()> {
-        if let Some(len) = self.pair_len(start)
-            && let Some(token) = table.find(&word[start..start + len])
-        {
-            self.queue.try_reserve(1)?;
-            let score = ordered(table.scores[token as usize]);
-            self.queue.push(Pair { score, start: Reverse(start), len });
-        }
-        Ok(())
-    }
-
-    fn symbols<'a>(&self, word: &'a [u8]) -> impl Iterator<Item = &'a [u8]> {
-        let mut at = 0;
-        std::iter::from_fn(move || {
-            let start = at;
-            at += self.symbols.get(start)?.len;
-            Some(&word[start..at])
-        })
-    }
-}
-
 /// An integer that sorts as `score` does, with both zeros equal.
-fn ordered(score: f32) -> i32 {
-    let magnitude = score.abs().to_bits() as i32;
+fn ordered(score: f32) -> i64 {
+    let magnitude = i64::from(score.abs().to_bits());
     if score.is_sign_negative() { -magnitude } else { magnitude }
 }

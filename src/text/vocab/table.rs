@@ -47,28 +47,53 @@ impl Strings {
     }
 }
 
+/// Finds strings by their text. It holds only positions, so each call names the [`Strings`] again.
+#[derive(Default)]
+pub(super) struct Index {
+    positions: HashTable<u32>,
+    hasher: RandomState,
+}
+
+impl Index {
+    /// An empty index with room for all of `strings`.
+    pub fn with_room_for(strings: &Strings) -> Result<Self> {
+        let mut index = Self::default();
+        let hash_of = |position: &u32| index.hasher.hash_one(strings.at(*position as usize));
+        index.positions.try_reserve(strings.len(), hash_of).map_err(|_| err!("out of memory"))?;
+        Ok(index)
+    }
+
+    /// Adds the string at `position`, unless its text is already there. Says whether it did.
+    pub fn insert(&mut self, strings: &Strings, position: usize) -> bool {
+        let text = strings.at(position);
+        let same_text = |other: &u32| strings.at(*other as usize) == text;
+        let hash_of = |other: &u32| self.hasher.hash_one(strings.at(*other as usize));
+        let entry = self.positions.entry(self.hasher.hash_one(text), same_text, hash_of);
+        *entry.or_insert(position as u32).get() == position as u32
+    }
+
+    pub fn find(&self, strings: &Strings, text: &[u8]) -> Option<u32> {
+        self.positions.find(self.hasher.hash_one(text), |&position| strings.at(position as usize) == text).copied()
+    }
+}
+
 /// Text, score and attributes of every token. Ids passed to its methods must be in range.
 #[derive(Default)]
 pub(super) struct TokenTable {
     pub texts: Strings,
     pub scores: Vec<f32>,
     pub attrs: Vec<Attr>,
-    by_text: HashTable<Token>,
-    hasher: RandomState,
+    by_text: Index,
 }
 
 impl TokenTable {
     /// Indexes `texts`. Where two tokens have the same text, the later one is found.
     pub fn new(texts: Strings, scores: Vec<f32>, attrs: Vec<Attr>) -> Result<Self> {
-        let hasher = RandomState::new();
-        let hash_of = |token: &Token| hasher.hash_one(texts.at(*token as usize));
-        let mut by_text = HashTable::new();
-        by_text.try_reserve(texts.len(), hash_of).map_err(|_| err!("out of memory"))?;
-        for (token, text) in (0..).zip(texts.iter()) {
-            let same_text = |other: &Token| texts.at(*other as usize) == text;
-            by_text.entry(hasher.hash_one(text), same_text, hash_of).insert(token);
+        let mut by_text = Index::with_room_for(&texts)?;
+        for position in (0..texts.len()).rev() {
+            by_text.insert(&texts, position);
         }
-        Ok(Self { texts, scores, attrs, by_text, hasher })
+        Ok(Self { texts, scores, attrs, by_text })
     }
 
     pub fn len(&self) -> usize {
@@ -92,8 +117,7 @@ impl TokenTable {
     }
 
     pub fn find(&self, text: &[u8]) -> Option<Token> {
-        let hash = self.hasher.hash_one(text);
-        self.by_text.find(hash, |&token| self.text(token) == text).copied()
+        self.by_text.find(&self.texts, text).map(|position| position as Token)
     }
 
     /// The token spelled `<0xNN>`.

@@ -125,3 +125,41 @@ static FAMILIES: &[Family] = &[
     row(YOUTU, &[WholeWords], &["youtu"]),
     row(ZONOS3, &[], &["zonos3"]),
 ];
+
+#[cfg(test)]
+mod tests {
+    use super::super::split;
+    use super::*;
+
+    fn words(name: &str, text: &str) -> String {
+        let words = split::words(text.as_bytes(), Family::named(name).unwrap().stages).unwrap();
+        words.map(|word| str::from_utf8(word).unwrap()).collect::<Vec<_>>().join("|")
+    }
+
+    #[test]
+    fn families_split_as_their_patterns_say() {
+        let text = "HTTPServer's  12345!\n\n x";
+        assert_eq!(words("gpt-2", text), "HTTPServer|'s| | 12345|!|\n\n| x");
+        assert_eq!(words("llama3", text), "HTTPServer|'s| | |123|45|!\n\n| x");
+        assert_eq!(words("qwen2", text), "HTTPServer|'s| | |1|2|3|4|5|!\n\n| x");
+        assert_eq!(words("gpt-4o", "camelCase's éAB"), "camel|Case's| é|AB");
+        assert_eq!(words("tekken-num3", "1234567"), "1|234|567");
+        assert_eq!(words("jais-2", "       x"), "    |  | x");
+    }
+
+    #[test]
+    fn no_name_is_listed_twice() {
+        assert_eq!(names().collect::<std::collections::HashSet<_>>().len(), names().count());
+    }
+
+    /// A rule that measured a run again at each step would take minutes here.
+    #[test]
+    fn long_runs_are_split_without_loss() {
+        let text: String = ["Z", " ", "1", "\n", "歪"].map(|unit| unit.repeat(131_072)).concat();
+        let mut patterns: Vec<_> = FAMILIES.iter().map(|family| family.stages).collect();
+        patterns.dedup_by_key(|stages| stages.as_ptr());
+        for stages in patterns {
+            assert_eq!(split::words(text.as_bytes(), stages).unwrap().map(<[u8]>::len).sum::<usize>(), text.len());
+        }
+    }
+}

@@ -1,14 +1,14 @@
-//! The ranked merges of a BPE vocabulary, applied by `tokenizers`.
+//! The ranked merges of a byte-level BPE vocabulary, applied by `tokenizers`.
 
 use std::sync::OnceLock;
 
-use ahash::{AHashMap, AHashSet};
+use ahash::AHashMap;
 use hearth_base::{Result, err};
 use tokenizers::Model;
 use tokenizers::models::bpe::BPE;
 
 use crate::vocab::Token;
-use crate::vocab::table::{Strings, TokenTable};
+use crate::vocab::table::{Index, Strings, TokenTable};
 
 pub(super) struct Merges {
     /// `left right`, best first.
@@ -32,7 +32,20 @@ impl Merges {
         Ok(())
     }
 
+    /// `tokenizers` refuses a merge that leaves the vocabulary, as in a file whose token list was cut.
+    /// Looking for those is slow, so it is done only after a refusal.
     fn build(&self, table: &TokenTable) -> tokenizers::Result<BPE> {
+        // The crate panics, rather than refusing, on a merge that is longer than every token it has.
+        let texts = table.texts.iter();
+        let longest =
+            texts.fold(0, |len, text| if text.len() > len && str::from_utf8(text).is_ok() { text.len() } else { len });
+        let is_token = |text: &str| table.find(text.as_bytes()).is_some();
+        self.build_with(table, |left, right| left.len() + right.len() <= longest).or_else(|_| {
+            self.build_with(table, |left, right| is_token(left) && is_token(right) && is_token(&[left, right].concat()))
+        })
+    }
+
+    fn build_with(&self, table: &TokenTable, keep: impl Fn(&str, &str) -> bool) -> tokenizers::Result<BPE> {
         let mut vocab = AHashMap::new();
         vocab.try_reserve(table.len())?;
         for (text, id) in table.texts.iter().zip(0..) {
@@ -40,31 +53,15 @@ impl Merges {
                 vocab.insert(text.to_owned(), id);
             }
         }
-        // The crate's word cache is thread-local and outlives the model, so it stays off.
-        BPE::builder().vocab_and_merges(vocab, self.usable(table)?).cache_capacity(0).build()
-    }
-
-    /// The merges as `tokenizers` needs them. It refuses a merge that leaves the vocabulary (as in
-    /// a file whose token list was cut), and would give a repeated one its last rank, not its first.
-    fn usable(&self, table: &TokenTable) -> tokenizers::Result<Vec<(String, String)>> {
-        let mut usable = Vec::new();
-        usable.try_reserve(self.listed.len())?;
-        let mut seen = AHashSet::new();
-        seen.try_reserve(self.listed.len())?;
-        let mut joined = Vec::new();
-        for (left, right) in self.listed.iter().filter_map(halves) {
-            joined.clear();
-            joined.extend_from_slice(left.as_bytes());
-            joined.extend_from_slice(right.as_bytes());
-            if let Some(left_id) = table.find(left.as_bytes())
-                && let Some(right_id) = table.find(right.as_bytes())
-                && table.find(&joined).is_some()
-                && seen.insert((left_id, right_id))
-            {
-                usable.push((left.to_owned(), right.to_owned()));
-            }
-        }
-        Ok(usable)
+        let mut merges = Vec::new();
+        merges.try_reserve_exact(self.listed.len())?;
+        // The crate would give a repeated merge its last rank, not its first.
+        let mut seen = Index::with_room_for(&self.listed)?;
+        let distinct = (0..self.listed.len()).filter(|&rank| seen.insert(&self.listed, rank));
+        let pairs = distinct.filter_map(|rank| halves(self.listed.at(rank))).filter(|(left, right)| keep(left, right));
+        merges.extend(pairs.map(|(left, right)| (left.to_owned(), right.to_owned())));
+        // Its word cache is thread-local and outlives the model, so that stays off.
+        BPE::builder().vocab_and_merges(vocab, merges).cache_capacity(0).build()
     }
 }
 

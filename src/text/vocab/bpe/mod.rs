@@ -5,19 +5,21 @@ mod classes;
 pub(super) mod families;
 mod merges;
 mod patterns;
+mod ranks;
 mod split;
 
 use std::borrow::Cow;
 use std::ops::Range;
 
 use ahash::AHashMap;
-use hearth_base::Result;
+use hearth_base::{During, Result};
 
 use self::families::{Family, Quirk};
 use self::merges::Merges;
+use self::ranks::Ranks;
 use super::pieces::Spelling;
 use super::table::{Strings, TokenTable};
-use super::unicode::{self, Category, SPACE_MARK, announced_len};
+use super::unicode::{self, Category, SPACE_MARK};
 use super::{Token, buffer, required};
 
 /// How many distinct words one call remembers.
@@ -35,21 +37,31 @@ pub(super) struct Options {
     pub lowercase: bool,
 }
 
+enum Model {
+    Bytes(Box<Merges>),
+    Characters(Ranks),
+}
+
 pub(super) struct Bpe {
     family: &'static Family,
     options: Options,
-    merges: Merges,
+    model: Model,
     /// The token for each byte of a character that has none; without one the byte is dropped.
     byte_tokens: Vec<Option<Token>>,
 }
 
 impl Bpe {
-    pub fn new(table: &TokenTable, family: &'static Family, merges: Strings, options: Options) -> Self {
+    pub fn new(table: &TokenTable, family: &'static Family, merges: Strings, options: Options) -> Result<Self> {
         let byte_token = |byte| {
             if family.has(Quirk::RawUtf8) { table.find_byte(byte) } else { table.find(&[byte]) }
         };
         let byte_tokens = (0..=u8::MAX).map(byte_token).collect();
-        Self { family, options, merges: Merges::new(merges), byte_tokens }
+        let model = if family.has(Quirk::RawUtf8) {
+            Model::Characters(Ranks::new(merges)?)
+        } else {
+            Model::Bytes(Box::new(Merges::new(merges)))
+        };
+        Ok(Self { family, options, model, byte_tokens })
     }
 
     pub fn spelling(&self) -> Spelling {
@@ -165,38 +177,36 @@ impl Bpe {
         }
     }
 
-    /// Merges each stretch between characters that have no token. `tokenizers` would drop such a
-    /// character first, and then join its neighbours.
     fn merge(&self, table: &TokenTable, word: &[u8], out: &mut Vec<Token>) -> Result<()> {
-        let (mut start, mut at) = (0, 0);
-        while at < word.len() {
-            let character = &word[at..at + announced_len(&word[at..])];
-            if str::from_utf8(character).is_err() || table.find(character).is_none() {
-                self.merge_known(table, &word[start..at], out)?;
-                self.spell_out(table, character, out)?;
-                start = at + character.len();
-            }
-            at += character.len();
+        let merges = match &self.model {
+            Model::Characters(ranks) => return ranks.apply(word, |symbol| self.spell_out(table, symbol, out)),
+            Model::Bytes(merges) => merges,
+        };
+        let merge_stretch = |stretch: &str, out: &mut Vec<Token>| match stretch.chars().take(2).count() {
+            0 => Ok(()),
+            1 => self.spell_out(table, stretch.as_bytes(), out),
+            _ => merges.apply(table, stretch, out),
+        };
+        // `tokenizers` would drop a byte that has no token and then join its neighbours, so it is
+        // given only the stretches between such bytes.
+        let word = str::from_utf8(word).during(|| "a word in the byte alphabet")?;
+        let mut start = 0;
+        for (at, unknown) in word.match_indices(|c: char| table.find(c.encode_utf8(&mut [0; 4]).as_bytes()).is_none()) {
+            merge_stretch(&word[start..at], out)?;
+            self.spell_out(table, unknown.as_bytes(), out)?;
+            start = at + unknown.len();
         }
-        self.merge_known(table, &word[start..], out)
+        merge_stretch(&word[start..], out)
     }
 
-    fn merge_known(&self, table: &TokenTable, word: &[u8], out: &mut Vec<Token>) -> Result<()> {
-        match str::from_utf8(word) {
-            Ok("") => Ok(()),
-            Ok(word) if word.chars().nth(1).is_some() => self.merges.apply(table, word, out),
-            _ => self.spell_out(table, word, out),
-        }
-    }
-
-    /// Appends one character that merges with nothing.
-    fn spell_out(&self, table: &TokenTable, character: &[u8], out: &mut Vec<Token>) -> Result<()> {
-        if let Some(token) = table.find(character) {
+    /// Appends one symbol that merges no further.
+    fn spell_out(&self, table: &TokenTable, symbol: &[u8], out: &mut Vec<Token>) -> Result<()> {
+        if let Some(token) = table.find(symbol) {
             buffer::push(out, token)
         } else if self.family.has(Quirk::PlainLowercase) {
             buffer::push(out, required(self.options.unknown, "unknown")?)
         } else {
-            let mut tokens = character.iter().filter_map(|&byte| self.byte_tokens[usize::from(byte)]);
+            let mut tokens = symbol.iter().filter_map(|&byte| self.byte_tokens[usize::from(byte)]);
             tokens.try_for_each(|token| buffer::push(out, token))
         }
     }
