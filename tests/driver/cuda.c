@@ -11,8 +11,9 @@ static struct {
     Object *context;
     unsigned references;
 } primary[MAX_DEVICES];
-// Hearth never nests its own context, so one slot is stack enough.
+// The thread's stack of contexts. Hearth only ever nests one within itself.
 static _Thread_local void *current;
+static _Thread_local unsigned pushes;
 
 // For calls that act on the thread's current context.
 #define IN_CONTEXT                                                  \
@@ -77,15 +78,16 @@ EXPORT int cuDevicePrimaryCtxRelease_v2(int device) {
 
 EXPORT int cuCtxPushCurrent_v2(void *context) {
     LOCKED;
-    if (current) violation("a context was left current on this thread");
+    if (current && current != context) violation("another context was left current on this thread");
     current = object_of(context, CONTEXT);
+    pushes++;
     return OK;
 }
 
 EXPORT int cuCtxPopCurrent_v2(void **context) {
     IN_CONTEXT;
     *context = current;
-    current = NULL;
+    if (!--pushes) current = NULL;
     return OK;
 }
 

@@ -6,7 +6,7 @@ use hearth::{ContextOptions, Lora, Source};
 
 const RANK: usize = 4;
 
-fn adapter(arch: &str) -> Draft {
+pub fn adapter(arch: &str) -> Draft {
     let mut draft = Draft::default();
     for (key, value) in [("general.type", "adapter"), ("adapter.type", "lora"), ("general.architecture", arch)] {
         draft.metadata.set(key, value);

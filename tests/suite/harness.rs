@@ -16,9 +16,11 @@ pub fn fixture_tokens() -> Vec<Token> {
     text.split_whitespace().map(|id| id.parse().unwrap()).collect()
 }
 
-/// Loads a model for the CPU, even on a machine with a GPU.
+/// Loads a model for the CPU, even on a machine with a GPU. The GPU's tests set the variable to run other tests again.
 pub fn load(path: &Path) -> Arc<Model> {
-    Model::load(Source::Path(path), LoadOptions { offload: Offload::CPU_ONLY, ..Default::default() }).unwrap()
+    let layers = std::env::var("TEST_GPU_LAYERS").map_or(0, |layers| layers.parse().unwrap());
+    let offload = Offload { layers: Some(layers), device: 0 };
+    Model::load(Source::Path(path), LoadOptions { offload, ..Default::default() }).unwrap()
 }
 
 pub fn context(model: &Arc<Model>, options: ContextOptions) -> Context {

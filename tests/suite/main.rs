@@ -3,6 +3,8 @@
 mod adapters;
 mod convert;
 mod decoding;
+#[cfg(target_os = "linux")]
+mod gpu;
 mod harness;
 mod hub;
 mod loading;

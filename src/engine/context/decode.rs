@@ -136,7 +136,8 @@ impl Context {
             embeddings: self.outputs.embeddings.rows(job.first_output, self.step.outputs.len()),
             abort: &mut abort,
         };
-        let (finished, work) = executor.run(job.threads, &self.step, &self.adapters, |cpu| forward::run(cpu, pass))?;
+        let (finished, work) =
+            executor.run(job.threads, &self.step, &self.adapters, |cpu, gpu| forward::run(cpu, gpu, pass))?;
         for run in self.step.runs.iter().filter(|_| finished) {
             run.seqs.iter().for_each(|seq| self.memory.set_recurrent(seq, Some(job.entries[run.tokens.end - 1].pos)));
         }
@@ -163,7 +164,7 @@ impl Context {
         self.outputs.pool(entries, pooling);
         let Some(classifier) = classifier else { return Ok(()) };
         let (_, executor) = Self::running(&self.model, &mut self.executor)?;
-        let classify = |cpu: &mut crate::exec::Cpu<'_>| {
+        let classify = |cpu: &mut crate::exec::Cpu<'_>, _: Option<&mut _>| {
             self.outputs.pooled.iter_mut().try_for_each(|(_, pooled)| forward::classify(cpu, classifier, pooled))
         };
         executor.run(1, &self.step, &self.adapters, classify).map(drop)

@@ -11,7 +11,8 @@ pub use options::ContextOptions;
 pub use state::{STATE_HEADER_BYTES, StateScope};
 
 use crate::adapter::{Adapters, Lora};
-use crate::exec::{Capacity, Executor, Step, Work};
+use crate::exec::{Capacity, Executor, Step, Work, gpu};
+use crate::forward;
 use crate::memory::{Cells, Memory};
 use crate::model::{Model, Pooling, Spec};
 use hearth_base::sys::pool::Pool;
@@ -66,8 +67,8 @@ pub struct Context {
 impl Context {
     pub fn new(model: Arc<Model>, options: ContextOptions) -> Result<Self> {
         let spec = model.spec();
-        let options = options.resolved(spec)?;
-        let capacity = options.capacity(spec);
+        let mut options = options.resolved(spec)?;
+        let mut capacity = options.capacity(spec);
         let memory = Memory {
             cells: Cells::new(capacity.cells / options.streams(), options.streams())?,
             encoded: Cells::new(capacity.encoded_cells, 1)?,
@@ -75,7 +76,15 @@ impl Context {
         };
         let executor = model.runnable().ok().map(|spec| {
             let pool = if options.oversubscribe { Pool::oversubscribed() } else { Pool::default() };
-            let executor = Executor::new(spec, &capacity, &options.rope, pool)?;
+            // Without causality a batch must fit in one step.
+            let wishes =
+                gpu::Wishes { may_shorten_steps: options.causal == Some(true), expert_cache: options.expert_cache };
+            let gpu = gpu::attach(&model, &mut capacity, &wishes, || forward::gpu_needs(spec))?;
+            if capacity.step_tokens < options.step {
+                info!("steps of {} tokens, not {}, to leave the VRAM for weights", capacity.step_tokens, options.step);
+                options.step = capacity.step_tokens;
+            }
+            let executor = Executor::new(spec, &capacity, &options.rope, pool, gpu)?;
             let (length, trained) = (options.sequence_length(), spec.context_length);
             if length > trained.next_multiple_of(256) {
                 warn!("a sequence may hold {length} tokens, but the model was trained on {trained}");
@@ -178,7 +187,12 @@ impl Context {
     /// What placement would choose from for this context. A model's header is enough.
     pub fn device_footprint(&self) -> Result<crate::placement::Footprint> {
         let spec = self.model.spec().ok_or_else(|| err!("only the model's vocabulary was loaded"))?;
-        Ok(crate::exec::footprint(&self.model, spec, &self.capacity))
+        Ok(gpu::footprint(&self.model, spec, &forward::gpu_needs(spec)?, &self.capacity))
+    }
+
+    /// What this context has on a GPU at this moment; `None` if it runs on the CPU alone.
+    pub fn placement(&self) -> Option<crate::placement::Plan> {
+        Some(self.executor.as_ref()?.gpu()?.plan())
     }
 
     /// The model's spec and the executor, for a context that can compute.

@@ -1,13 +1,12 @@
 //! Where the numbers live and who computes them: the operations of the forward pass, and their implementations.
 
 mod cpu;
-mod footprint;
+pub mod gpu;
 mod ops;
 mod rope;
 mod step;
 
 pub use cpu::Cpu;
-pub use footprint::footprint;
 pub use ops::{Columns, Ops, Reg};
 pub use rope::RopeOptions;
 pub use step::{Run, Step};
@@ -16,6 +15,7 @@ use crate::Pos;
 use crate::adapter::Adapters;
 use crate::model::Spec;
 use crate::model::spec::{Cache, Mixer, Region, Widest};
+use gpu::Accelerator;
 use hearth_base::quant::DType;
 use hearth_base::sys::Buffer;
 use hearth_base::sys::pool::Pool;
@@ -23,7 +23,7 @@ use hearth_base::{During, Result, ensure};
 use hearth_cpu::{KvLayer, KvShape};
 use rope::Rotary;
 
-/// What decoding has cost.
+/// What decoding has cost the CPU. A GPU's share is not counted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Work {
     pub tokens: u64,
@@ -93,14 +93,22 @@ pub fn state_lens(spec: &Spec) -> impl Iterator<Item = usize> {
 /// One context's threads, scratch space and remembered numbers.
 pub struct Executor {
     pool: Pool,
+    /// Has every cache, but never touches the memory of those that the GPU keeps.
     host: cpu::Host,
+    gpu: Option<Accelerator>,
     rotaries: Vec<Rotary>,
     widest: Widest,
     sequences: usize,
 }
 
 impl Executor {
-    pub fn new(spec: &Spec, capacity: &Capacity, rope: &RopeOptions, pool: Pool) -> Result<Self> {
+    pub fn new(
+        spec: &Spec,
+        capacity: &Capacity,
+        rope: &RopeOptions,
+        pool: Pool,
+        gpu: Option<Accelerator>,
+    ) -> Result<Self> {
         let cache = |cache: &Cache| {
             let shape = capacity.kv_shape(cache);
             for (dtype, dim) in [(shape.key_type, shape.key_dim), (shape.value_type, shape.value_dim)] {
@@ -114,6 +122,7 @@ impl Executor {
             spec.ropes.iter().map(|each| Rotary::new(each, &spec.rope_training, rope, capacity.sequence_length));
         Ok(Self {
             pool,
+            gpu,
             host: cpu::Host::new(caches, states.collect::<Result<_>>()?),
             rotaries: rotaries.collect(),
             widest: spec.widest,
@@ -136,17 +145,35 @@ impl Executor {
         threads: usize,
         step: &Step,
         adapters: &Adapters,
-        pass: impl FnOnce(&mut Cpu<'_>) -> Result<R>,
+        pass: impl FnOnce(&mut Cpu<'_>, Option<&mut Accelerator>) -> Result<R>,
     ) -> Result<(R, Work)> {
         self.host.products.reserve(step.tokens(), self.widest.input, self.widest.neurons)?;
         self.pool.enter(threads, |team| {
             let mut cpu = Cpu::new(team, &mut self.host, step, adapters);
-            Ok((pass(&mut cpu)?, cpu.work))
+            Ok((pass(&mut cpu, self.gpu.as_mut())?, cpu.work))
         })
+    }
+
+    pub fn gpu(&self) -> Option<&Accelerator> {
+        self.gpu.as_ref()
+    }
+
+    fn gpu_holding(&mut self, cache: usize) -> Option<&mut Accelerator> {
+        self.gpu.as_mut().filter(|gpu| gpu.holds_cache(cache))
+    }
+
+    /// The sequences' caches that the CPU keeps.
+    fn host_caches<'a>(&'a mut self, spec: &'a Spec) -> impl Iterator<Item = (&'a mut KvLayer, &'a Cache)> {
+        let is_here = |index| !self.gpu.as_ref().is_some_and(|gpu| gpu.holds_cache(index));
+        let all = self.host.caches.iter_mut().zip(&spec.caches).enumerate();
+        all.filter(move |(index, (_, of))| of.region == Region::Sequences && is_here(*index)).map(|(_, pair)| pair)
     }
 
     /// Copies cells of one cache out, each as [`Capacity::row_bytes`] bytes.
     pub fn read_cells(&mut self, cache: usize, cells: &[usize], rows: &mut [u8]) -> Result<()> {
+        if let Some(gpu) = self.gpu_holding(cache) {
+            return gpu.read_cells(cache, cells, rows);
+        }
         let cache = &self.host.caches[cache];
         cells.iter().zip(rows.chunks_exact_mut(cache.row_bytes())).for_each(|(&cell, row)| cache.read_row(cell, row));
         Ok(())
@@ -154,6 +181,9 @@ impl Executor {
 
     /// Fills cells of one cache from what [`read_cells`](Self::read_cells) gave: `(row, cell)` for each.
     pub fn write_cells(&mut self, cache: usize, moves: &[(usize, usize)], rows: &[u8]) -> Result<()> {
+        if let Some(gpu) = self.gpu_holding(cache) {
+            return gpu.write_cells(cache, moves, rows);
+        }
         let cache = &mut self.host.caches[cache];
         let len = cache.row_bytes();
         moves.iter().for_each(|&(row, cell)| cache.write_row(cell, &rows[row * len..][..len]));
@@ -162,29 +192,30 @@ impl Executor {
 
     /// Copies `(from, to)` cells in every cache of the sequences.
     pub fn copy_cells(&mut self, spec: &Spec, moves: &[(usize, usize)]) -> Result<()> {
-        for (cache, _) in self.host.caches.iter_mut().zip(&spec.caches).filter(|(_, of)| of.region == Region::Sequences)
-        {
+        for (cache, _) in self.host_caches(spec) {
             moves.iter().for_each(|&(from, to)| cache.copy_cell(from, to));
         }
-        Ok(())
+        self.gpu.as_mut().filter(|_| !moves.is_empty()).map_or(Ok(()), |gpu| gpu.copy_cells(moves))
     }
 
     /// Rotates the keys of cells that have moved by the given distances.
     pub fn shift_keys(&mut self, spec: &Spec, shifts: &[(usize, Pos)]) -> Result<()> {
-        for (cache, of) in self.host.caches.iter_mut().zip(&spec.caches).filter(|_| !shifts.is_empty()) {
-            if let Some(rope) = of.rope {
+        if shifts.is_empty() {
+            return Ok(());
+        }
+        for (index, (cache, of)) in self.host.caches.iter_mut().zip(&spec.caches).enumerate() {
+            if let Some(rope) = of.rope.filter(|_| !self.gpu.as_ref().is_some_and(|gpu| gpu.holds_cache(index))) {
                 self.rotaries[rope].shift_keys(cache, of, shifts);
             }
         }
-        Ok(())
+        self.gpu.as_mut().map_or(Ok(()), |gpu| gpu.shift_keys(spec, &self.rotaries, shifts))
     }
 
     /// Overwrites what the sequences' caches and states hold.
     pub fn wipe(&mut self, spec: &Spec) -> Result<()> {
-        let caches = self.host.caches.iter_mut().zip(&spec.caches);
-        caches.filter(|(_, of)| of.region == Region::Sequences).for_each(|(cache, _)| cache.clear());
+        self.host_caches(spec).for_each(|(cache, _)| cache.clear());
         self.host.states.iter_mut().for_each(|states| states.fill(0.0));
-        Ok(())
+        self.gpu.as_mut().map_or(Ok(()), Accelerator::wipe)
     }
 
     /// One sequence's recurrent state, layer by layer.

@@ -74,7 +74,8 @@ impl Rotary {
         }
     }
 
-    fn turn(&self, distance: Pos, magnitude: f32, table: &mut [[f32; 2]]) {
+    /// The cosines and sines for one position, or for a move by that distance.
+    pub fn turn(&self, distance: Pos, magnitude: f32, table: &mut [[f32; 2]]) {
         for (entry, frequency) in table.iter_mut().zip(&self.frequencies) {
             let (sin, cos) = (f64::from(distance) * frequency).sin_cos();
             *entry = [cos as f32 * magnitude, sin as f32 * magnitude];

@@ -4,11 +4,13 @@ mod embed;
 mod layer;
 
 use crate::batch::Entry;
+use crate::exec::gpu::{Accelerator, Needs};
 use crate::exec::{Cpu, Ops, Reg};
 use crate::model::Spec;
 use crate::model::spec::{Classifier, KeyValue, Stack};
 use hearth_base::Result;
 use layer::{Wanted, layer, normed};
+use std::ops::Range;
 
 /// One step through one stack of layers.
 pub struct Pass<'a> {
@@ -26,7 +28,7 @@ pub struct Pass<'a> {
 }
 
 /// Returns false if the pass was aborted.
-pub fn run(cpu: &mut Cpu<'_>, pass: Pass<'_>) -> Result<bool> {
+pub fn run(cpu: &mut Cpu<'_>, gpu: Option<&mut Accelerator>, mut pass: Pass<'_>) -> Result<bool> {
     let Pass { spec, stack, .. } = pass;
     let wanted = match cpu.step.outputs.len() {
         0 => Wanted::Nothing,
@@ -34,11 +36,23 @@ pub fn run(cpu: &mut Cpu<'_>, pass: Pass<'_>) -> Result<bool> {
         _ => Wanted::Everything,
     };
     embed::embed(cpu, spec, pass.entries, pass.given_embeddings)?;
-    for index in stack.layers.clone() {
-        if (pass.abort)() {
+    let Range { start, end } = stack.layers;
+    let first_on_gpu = gpu.as_ref().map_or(end, |gpu| gpu.first_layer());
+    if !layers(cpu, &mut pass, start..first_on_gpu, wanted)? {
+        return Ok(false);
+    }
+    let only_logits = wanted != Wanted::Nothing && pass.logits.is_some() && pass.embeddings.is_none();
+    let gpu_head = spec.head.as_ref().filter(|_| only_logits && gpu.as_ref().is_some_and(|gpu| gpu.has_head()));
+    if let Some(gpu) = gpu.filter(|_| first_on_gpu < end || gpu_head.is_some()) {
+        let mut gpu = gpu.begin(cpu)?;
+        if !layers(&mut gpu, &mut pass, first_on_gpu..end, wanted)? {
             return Ok(false);
         }
-        layer(cpu, spec, index, if index + 1 == stack.layers.end { wanted } else { Wanted::Everything })?;
+        if let (Some(head), Some(out)) = (gpu_head, pass.logits.as_deref_mut()) {
+            let result = normed(&mut gpu, Reg::Normed, stack.norm.as_ref())?;
+            return gpu.logits(result, head, out).map(|()| true);
+        }
+        gpu.hand_back(if wanted == Wanted::Nothing { &[] } else { &[Reg::Residual] })?;
     }
     if wanted == Wanted::Nothing {
         return Ok(true);
@@ -61,6 +75,29 @@ pub fn run(cpu: &mut Cpu<'_>, pass: Pass<'_>) -> Result<bool> {
         out.copy_from_slice(cpu.values(Reg::Logits));
     }
     Ok(true)
+}
+
+/// Returns false if the pass was aborted. `wanted` is for the stack's last layer.
+fn layers<'a>(ops: &mut impl Ops<'a>, pass: &mut Pass<'_>, range: Range<usize>, wanted: Wanted) -> Result<bool> {
+    for index in range {
+        if (pass.abort)() {
+            return Ok(false);
+        }
+        layer(ops, pass.spec, index, if index + 1 == pass.stack.layers.end { wanted } else { Wanted::Everything })?;
+    }
+    Ok(true)
+}
+
+/// What the layers and the head would need of a GPU.
+pub fn gpu_needs(spec: &Spec) -> Result<Needs> {
+    Needs::of(spec, |probe, index| match (index, &spec.decoder, &spec.head) {
+        (Some(index), ..) => layer(probe, spec, index, Wanted::Outputs),
+        (None, Some(stack), Some(head)) => {
+            let result = normed(probe, Reg::Normed, stack.norm.as_ref())?;
+            probe.linear(result, &[(&head.linear, Reg::Logits)])
+        }
+        _ => Ok(()),
+    })
 }
 
 /// Stores the keys and values that each decoder layer makes of the encoder's result, once for all later tokens.

@@ -15,8 +15,9 @@ use hearth_base::gguf::{Metadata, Value};
 use hearth_base::sys::Residency;
 use hearth_base::{During, Result, ensure, err, info, warn};
 use hearth_text::vocab::Vocab;
+use std::any::Any;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 /// How much of a model is loaded.
@@ -75,6 +76,8 @@ pub struct Model {
     depth: Depth,
     offload: Offload,
     pub(crate) load_started: Instant,
+    /// The weights that a context has placed on a GPU, kept here for the others. Only the executor knows their type.
+    pub(crate) on_device: Mutex<Option<Arc<dyn Any + Send + Sync>>>,
 }
 
 impl Model {
@@ -122,7 +125,16 @@ impl Model {
             report(1.0)?;
         }
         let (spec, adaptable) = built.map_or((None, Vec::new()), |(spec, adaptable)| (Some(spec), adaptable));
-        let model = Self { files, vocab: Arc::new(vocab), spec, adaptable, depth, offload, load_started };
+        let model = Self {
+            files,
+            vocab: Arc::new(vocab),
+            spec,
+            adaptable,
+            depth,
+            offload,
+            load_started,
+            on_device: Mutex::default(),
+        };
         if let Some(spec) = model.spec.as_ref().filter(|_| depth == Depth::Weights) {
             info!(
                 "loaded {name}: {} {}, {} layers, {} parameters, {:.1} MiB",

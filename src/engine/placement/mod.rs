@@ -52,6 +52,9 @@ pub struct Footprint {
     pub scratch_bytes: u64,
     /// Whether the heat was measured rather than guessed.
     pub profiled: bool,
+    /// This many layers, from the first, must stay on the CPU: the last of them needs a kernel that does not exist.
+    pub cpu_only_layers: usize,
+    pub cpu_only_head: bool,
 }
 
 impl Footprint {
@@ -151,7 +154,7 @@ impl Plan {
         let mut plan = Self::cpu_only(self.hot.len());
         let Some(mut spare) = remaining.checked_sub(footprint.scratch_bytes) else { return plan };
         plan.head_on_gpu = self.head_on_gpu;
-        for layer in (self.first_gpu_layer..self.hot.len()).rev() {
+        for layer in (self.first_gpu_layer.max(footprint.cpu_only_layers)..self.hot.len()).rev() {
             let Some(left) = spare.checked_sub(footprint.layers[layer].kv_bytes) else { break };
             spare = left;
             plan.first_gpu_layer = layer;

@@ -15,7 +15,7 @@ const LAYER_STEPS: u64 = 256;
 /// Plans a model whose layers have units. One that fits goes wholly to the GPU.
 pub fn solve(footprint: &Footprint, budget: u64, rates: &Rates, policy: Policy) -> Plan {
     let whole = offload(footprint, budget, usize::MAX);
-    if whole.head_on_gpu && whole.first_gpu_layer == 0 {
+    if whole.head_on_gpu != footprint.cpu_only_head && whole.first_gpu_layer == footprint.cpu_only_layers {
         return whole;
     }
     let layers: Vec<_> = footprint.layers.iter().map(Ranked::new).collect();
@@ -51,8 +51,8 @@ pub fn offload(footprint: &Footprint, budget: u64, n_gpu_layers: usize) -> Plan 
 fn last_layers_that_fit(footprint: &Footprint, budget: u64, limit: usize, bytes: fn(&LayerFootprint) -> u64) -> Plan {
     let mut plan = Plan::cpu_only(footprint.layers.len());
     let Some(mut spare) = budget.checked_sub(footprint.scratch_bytes).filter(|_| limit > 0) else { return plan };
-    plan.head_on_gpu = spend(&mut spare, footprint.head_bytes);
-    let from_last = footprint.layers.iter().rev().take(limit - 1);
+    plan.head_on_gpu = !footprint.cpu_only_head && spend(&mut spare, footprint.head_bytes);
+    let from_last = footprint.layers[footprint.cpu_only_layers..].iter().rev().take(limit - 1);
     plan.first_gpu_layer -= from_last.take_while(|layer| spend(&mut spare, bytes(layer))).count();
     plan
 }
@@ -191,7 +191,7 @@ impl<'a> Knapsack<'a> {
         let all_on_cpu: f64 = self.layers.iter().map(on_cpu).sum();
         let head = |on_gpu| rates.read(footprint.head_bytes as f64, on_gpu);
         let (mut plan, mut best) = (Plan::cpu_only(self.layers.len()), all_on_cpu + head(false));
-        for head_on_gpu in [true, false] {
+        for head_on_gpu in [!footprint.cpu_only_head, false] {
             let mut spare = budget;
             let mut fits = spend(&mut spare, footprint.scratch_bytes)
                 && spend(&mut spare, if head_on_gpu { footprint.head_bytes } else { 0 });
@@ -202,7 +202,7 @@ impl<'a> Knapsack<'a> {
                 if seconds < best {
                     (best, plan.first_gpu_layer, plan.head_on_gpu) = (seconds, first, head_on_gpu);
                 }
-                let Some(layer) = self.layers[..first].last() else { break };
+                let Some(layer) = self.layers[footprint.cpu_only_layers..first].last() else { break };
                 first -= 1;
                 fits = spend(&mut spare, layer.footprint.base_bytes());
                 without_hot_units += rates.base(layer.footprint, true) - on_cpu(layer);

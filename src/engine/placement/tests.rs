@@ -21,7 +21,7 @@ fn random_model(random: &mut Rng, layers: usize, max_units: usize, scale: u64) -
         heat: (0..random.usize(..=max_units)).map(|_| random.f32().powi(3)).collect(),
     };
     let layers = (0..layers).map(&mut random_layer).collect();
-    Footprint { layers, head_bytes: random.u64(..12 * scale), scratch_bytes: random.u64(..5 * scale), profiled: true }
+    Footprint { head_bytes: random.u64(..12 * scale), scratch_bytes: random.u64(..5 * scale), ..model(layers) }
 }
 
 fn whole_bytes(footprint: &Footprint) -> u64 {

@@ -78,7 +78,7 @@ impl Cpu<'_> {
     }
 
     /// The sum over the selected neurons, without the down bias.
-    pub(super) fn run_selected(&mut self, dst: Reg, src: Reg, ffn: &SparseFfn) -> Result<()> {
+    pub(in crate::exec) fn run_selected(&mut self, dst: Reg, src: Reg, ffn: &SparseFfn) -> Result<()> {
         let job = kernels::SparseFfn {
             gate: ffn.gate.as_ref().map(Weight::matrix),
             up: ffn.up.matrix(),
@@ -96,7 +96,7 @@ impl Cpu<'_> {
     }
 
     /// Turns the scores in `Routes` into routes, grouped by expert.
-    pub(super) fn route(&mut self, ffn: &ExpertFfn) -> Result<()> {
+    pub(in crate::exec) fn route(&mut self, ffn: &ExpertFfn) -> Result<()> {
         let (scores, routes) = (&self.host.registers[Reg::Routes], &mut self.host.routes);
         routes.clear();
         routes.try_reserve(scores.count * ffn.used + scores.width)?;
@@ -123,7 +123,7 @@ impl Cpu<'_> {
     }
 
     /// Runs each routed expert once, on all of its tokens.
-    pub(super) fn run_routed(&mut self, dst: Reg, src: Reg, ffn: &ExpertFfn) -> Result<()> {
+    pub(in crate::exec) fn run_routed(&mut self, dst: Reg, src: Reg, ffn: &ExpertFfn) -> Result<()> {
         let [out, input] = self.host.registers.many([dst, src]);
         out.shape(input.count, input.width)?.fill(0.0);
         let (tokens, dense) = (input.count, self.work.neurons);

@@ -62,6 +62,21 @@ impl<'a> Cpu<'a> {
         self.host.registers[reg].values()
     }
 
+    /// A register's rows and their width.
+    pub(super) fn shape(&self, reg: Reg) -> (usize, usize) {
+        (self.host.registers[reg].count, self.host.registers[reg].width)
+    }
+
+    /// The neurons that the next [`run_selected`](Self::run_selected) computes.
+    pub(super) fn selection(&mut self) -> &mut Selection {
+        &mut self.host.selection
+    }
+
+    /// The experts that the next [`run_routed`](Self::run_routed) computes.
+    pub(super) fn routes(&mut self) -> &mut Vec<ffn::Route> {
+        &mut self.host.routes
+    }
+
     /// Gives a register a shape, and calls `fill(index, row)` for each row.
     pub fn fill(
         &mut self,

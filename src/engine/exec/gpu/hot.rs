@@ -1,0 +1,160 @@
+//! Which unit is in which slot, and changing that while contexts decode.
+//!
+//! A step holds the sets for reading until the device has finished it. A step that finds no other running may change
+//! them: it queues the uploads ahead of its own work and keeps the others out until it ends, so moves cost no wait.
+
+use super::Link;
+use super::units::Units;
+use crate::placement::{Footprint, Move, Plan, Rebalancer};
+use hearth_base::Result;
+use hearth_gpu::Span;
+use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError};
+
+/// A layer's slots.
+#[derive(Default)]
+pub(super) struct HotLayer {
+    pub units: Units,
+    pub slots: usize,
+    pub banks: Vec<Span>,
+}
+
+/// Who is in a layer's slots.
+pub(super) struct Members {
+    pub slot_of: Vec<Option<u32>>,
+    /// A bit for each unit that has a slot.
+    pub bits: Vec<u64>,
+}
+
+impl Members {
+    fn set(&mut self, unit: u32, slot: Option<u32>) {
+        self.slot_of[unit as usize] = slot;
+        let word = &mut self.bits[unit as usize / 64];
+        *word = *word & !(1 << (unit % 64)) | u64::from(slot.is_some()) << (unit % 64);
+    }
+}
+
+pub(super) struct Membership {
+    layers: Vec<Members>,
+    /// Moves that `layers` shows, but that the device is not known to have made. After a failure they are sent again.
+    unconfirmed: Vec<Move>,
+}
+
+pub(super) struct HotSets {
+    pub layers: Vec<HotLayer>,
+    membership: RwLock<Membership>,
+    rebalancer: Option<Mutex<Rebalancer>>,
+}
+
+/// A step's hold on the sets.
+pub(super) enum Hold<'a> {
+    Reading(RwLockReadGuard<'a, Membership>),
+    Moving(RwLockWriteGuard<'a, Membership>),
+}
+
+impl Hold<'_> {
+    pub fn members(&self, layer: usize) -> &Members {
+        match self {
+            Self::Reading(membership) => &membership.layers[layer],
+            Self::Moving(membership) => &membership.layers[layer],
+        }
+    }
+
+    /// Call when the device has finished the step.
+    pub fn confirm(&mut self) {
+        if let Self::Moving(membership) = self {
+            membership.unconfirmed.clear();
+        }
+    }
+}
+
+impl HotSets {
+    pub fn new(layers: Vec<HotLayer>, footprint: &Footprint, plan: &Plan) -> Self {
+        let members = |(layer, hot): (&HotLayer, &Vec<u32>)| {
+            let count = layer.units.count;
+            let mut members = Members { slot_of: vec![None; count], bits: vec![0; count.div_ceil(64)] };
+            hot.iter().zip(0..).for_each(|(&unit, slot)| members.set(unit, Some(slot)));
+            members
+        };
+        let membership =
+            Membership { layers: layers.iter().zip(&plan.hot).map(members).collect(), unconfirmed: Vec::new() };
+        Self { layers, membership: membership.into(), rebalancer: Rebalancer::new(footprint, plan).map(Mutex::new) }
+    }
+
+    /// A layer's hot units at this moment, ascending.
+    pub fn current(&self, layer: usize) -> Vec<u32> {
+        let membership = self.membership.read().unwrap_or_else(PoisonError::into_inner);
+        membership.layers[layer].slot_of.iter().zip(0..).filter_map(|(slot, unit)| slot.map(|_| unit)).collect()
+    }
+
+    pub fn observe(&self, layer: usize, used: impl IntoIterator<Item = u32>) {
+        if let Some(rebalancer) = &self.rebalancer {
+            rebalancer.lock().unwrap_or_else(PoisonError::into_inner).observe(layer, used);
+        }
+    }
+
+    /// Begins a step, and queues any moves that are due. They may overwrite `staging`.
+    pub fn hold(&self, link: &mut Link, staging: Span) -> Result<Hold<'_>> {
+        let read = || self.membership.read().unwrap_or_else(PoisonError::into_inner);
+        let Some(rebalancer) = &self.rebalancer else { return Ok(Hold::Reading(read())) };
+        let mut membership = match self.membership.try_write() {
+            Ok(membership) => membership,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => {
+                if let Some(settled) = Some(read()).filter(|membership| membership.unconfirmed.is_empty()) {
+                    return Ok(Hold::Reading(settled));
+                }
+                self.membership.write().unwrap_or_else(PoisonError::into_inner)
+            }
+        };
+        if membership.unconfirmed.is_empty() {
+            for &step in rebalancer.lock().unwrap_or_else(PoisonError::into_inner).end_token() {
+                membership.layers[step.layer].set(step.evicted, None);
+                membership.layers[step.layer].set(step.admitted, Some(step.slot));
+                membership.unconfirmed.push(step);
+            }
+        }
+        // One token's moves are all in one layer.
+        let Some(first) = membership.unconfirmed.first() else {
+            return Ok(Hold::Reading(RwLockWriteGuard::downgrade(membership)));
+        };
+        self.layers[first.layer].send(&membership.unconfirmed, link, staging)?;
+        Ok(Hold::Moving(membership))
+    }
+}
+
+impl HotLayer {
+    fn send(&self, moves: &[Move], link: &mut Link, staging: Span) -> Result<()> {
+        let (queue, count) = (&mut link.queue, moves.len());
+        // The slots' numbers, then each bank's share of the units.
+        let bytes = count * (4 + self.units.unit_bytes());
+        queue.grow(link.moves, bytes)?;
+        let (slots, mut rest) = queue.host::<u8>(link.moves)?.split_at_mut(count * 4);
+        slots.chunks_mut(4).zip(moves).for_each(|(bytes, step)| bytes.copy_from_slice(&step.slot.to_le_bytes()));
+        for bank in &self.units.banks {
+            let (share, after) = rest.split_at_mut(count * bank.unit_bytes());
+            bank.gather(moves.iter().map(|step| step.admitted), share);
+            rest = after;
+        }
+
+        // Many small units go as one copy, which a kernel then deals out. A few large ones go straight to their slots.
+        let is_packed = count > 2 && bytes <= staging.bytes();
+        if is_packed {
+            queue.send(link.moves, 0, staging.part(0, bytes));
+        }
+        let mut offset = count * 4;
+        for (bank, &span) in self.units.banks.iter().zip(&self.banks) {
+            let each = bank.unit_bytes();
+            if is_packed {
+                queue.place_rows(staging.skip(offset), None, staging, count, each, span);
+            } else {
+                for (index, step) in moves.iter().enumerate() {
+                    queue.send(link.moves, offset + index * each, span.part(step.slot as usize * each, each));
+                }
+            }
+            offset += count * each;
+        }
+        // Sent apart from the step's own work, which then still matches its graph.
+        queue.expect_repeats(false);
+        queue.submit()
+    }
+}

@@ -1,0 +1,237 @@
+//! Results against the CPU's, and what a token costs in waits and traffic.
+
+use super::*;
+use crate::harness::{assert_close, median_error};
+use crate::tiny;
+use hearth::{Batch, DType, Lora, StateScope};
+
+#[track_caller]
+fn assert_matches(found: &[Logits; 3], expected: &[Logits; 3], tolerance: f32) {
+    for (phase, (found, expected)) in found.iter().zip(expected).enumerate() {
+        let error = median_error(found, expected);
+        assert!(error < tolerance, "phase {phase} is off by {error}");
+    }
+}
+
+fn split_layers(context: &Context) -> usize {
+    let footprint = context.device_footprint().unwrap();
+    context.placement().map_or(0, |plan| (0..plan.hot.len()).filter(|&layer| plan.is_split(&footprint, layer)).count())
+}
+
+#[test]
+fn sparse_models_match_the_cpu_at_every_budget() {
+    let compare = || {
+        let mut gpu = on_gpu();
+        let layers = gpu.placement().map_or(0, |plan| 12 - plan.first_gpu_layer);
+        let kind = match (layers, split_layers(&gpu)) {
+            (0, _) => "none",
+            (12, 12) => "split",
+            (12, 0) => "whole",
+            _ => "some layers",
+        };
+        assert_eq!(kind, given::<String>("KIND"));
+        assert_matches(&exercise(&mut gpu), &exercise(&mut on_cpu()), 3e-3);
+    };
+    if in_child(compare) {
+        return;
+    }
+    for arch in Arch::ALL {
+        let (_folder, model) = generate(&Options { kv_heads: (arch != Arch::Llama).then_some(1), ..small(arch, 12) });
+        let budget = |units| budget(&footprint(&model.sparse), units);
+        let cases = [("none", 0), ("some layers", budget(0.0) / 2), ("split", budget(0.3)), ("whole", budget(1.0))];
+        for (vendor, (kind, budget)) in VENDORS.into_iter().flat_map(|vendor| cases.map(|case| (vendor, case))) {
+            let stats = Child::on(vendor).filling(&model.sparse, budget).with("KIND", kind).passes();
+            assert!(stats["peak_bytes"] <= budget && stats["peak_bytes"] >= budget / 10 * 9, "{arch:?} {kind}");
+        }
+    }
+}
+
+#[test]
+fn quantized_models_match_the_cpu_with_any_number_of_layers_and_any_cache() {
+    let compare = || {
+        let (path, layers) = (given::<PathBuf>("MODEL"), given("LAYERS"));
+        let cache = DType::from_name(&given::<String>("CACHE")).unwrap();
+        let options = ContextOptions { key_type: cache, value_type: cache, ..options() };
+        let mut gpu = context(&offloaded(&path, Offload { layers: Some(layers), device: 0 }), options);
+        let plan = gpu.placement().unwrap();
+        assert_eq!((plan.first_gpu_layer, plan.head_on_gpu), (given("FIRST"), true));
+        // Both sides round activations to 8 bits, and a last-digit difference can change a rounding.
+        let tolerance = if cache == DType::Q4_0 { 6e-2 } else { 2e-2 };
+        assert_matches(&exercise(&mut gpu), &exercise(&mut context(&load(&path), options)), tolerance);
+    };
+    if in_child(compare) {
+        return;
+    }
+    let (_folder, model) =
+        generate(&Options { dtype: DType::Q4_0, embd: 128, kv_heads: Some(1), ..small(Arch::Llama, 4) });
+    let (dense, sparse) = (model.dense.as_deref().unwrap(), model.sparse.as_path());
+    let (all, half) = (budget(&footprint(dense), 1.0), budget(&footprint(sparse), 0.5));
+    // As upstream counts them, the head is the first layer to go. A BF16 cache has no kernel.
+    let cases = [
+        (dense, all, 1, "F16", 4),
+        (dense, all, 3, "Q8_0", 2),
+        (dense, all, 99, "Q4_0", 0),
+        (dense, all - 1, 99, "F16", 1),
+        (dense, all, 99, "BF16", 4),
+        (sparse, half, 1, "F16", 0),
+    ];
+    for (vendor, (path, budget, layers, cache, first)) in
+        VENDORS.into_iter().flat_map(|it| cases.map(|case| (it, case)))
+    {
+        let child = Child::on(vendor).filling(path, budget).with("LAYERS", layers).with("CACHE", cache);
+        assert!(child.with("FIRST", first).passes()["peak_bytes"] <= budget);
+    }
+}
+
+#[test]
+fn a_token_costs_one_wait_and_one_exchange_for_each_split_layer() {
+    if in_child(|| drop(feed(&mut on_gpu(), 0, &text(given("TOKENS")), 1))) {
+        return;
+    }
+    let shape = small(Arch::Llama, 4);
+    let (_folder, model) = generate(&shape);
+    let (row, bits, logits) = (shape.embd as u64 * 4, shape.ff as u64 / 8, shape.vocab_size as u64 * 4);
+    for (vendor, units, split) in VENDORS.into_iter().flat_map(|vendor| [(vendor, 0.3, 4), (vendor, 1.0, 0)]) {
+        let [short, long] = [2, 7].map(|tokens| {
+            let child = Child::on(vendor).filling(&model.sparse, budget(&footprint(&model.sparse), units));
+            child.with("HEARTH_REBALANCE", "off").with("TOKENS", tokens).passes()
+        });
+        let each = |name: &str| (long[name] - short[name]).div_ceil(5);
+        assert_eq!(each("host_waits"), split + 1);
+        // At each of those waits the device already had its own neurons to compute, and was not waited for.
+        assert_eq!(each("overlapped_waits"), split);
+        assert_eq!(each("bytes_to_host"), split * (row + bits) + logits);
+        // The embedding, the CPU's shares, and the tables of rotations and visible cells.
+        assert!(each("bytes_to_device") <= (1 + split) * row + 256, "{}", each("bytes_to_device"));
+        // Everything is replayed but the three kernels that start the hot neurons.
+        assert!(each("graph_launches") > 0 && each("launch_calls") <= split * 4 + 5, "{}", each("launch_calls"));
+        assert!(each("launches") <= 4 * (13 + 3 * split / 4) + 2, "{}", each("launches"));
+    }
+}
+
+/// The engine's own tests, with their models wholly and then partly on the GPU.
+#[test]
+fn sequences_states_and_adapters_work_with_the_cache_on_the_gpu() {
+    for (vendor, layers) in [("cuda", 99), ("hip", 2)] {
+        // The random operations take minutes under emulation.
+        let filters = ["sequences::", "state::", "adapters::", "--skip", "gpu::", "--skip", "random_operations"];
+        assert!(Child::running(vendor, &filters).with("TEST_GPU_LAYERS", layers).passes()["graph_launches"] > 0);
+    }
+}
+
+#[test]
+fn a_shifted_and_copied_state_moves_between_the_gpu_and_the_cpu() {
+    let carry = || {
+        for cache in [DType::F16, DType::Q8_0] {
+            let (path, text) = (given::<PathBuf>("MODEL"), text(24));
+            let options = ContextOptions { key_type: cache, value_type: cache, sequences: 2, ..options() };
+            let mut sides = [offloaded(&path, Offload::default()), load(&path)].map(|model| context(&model, options));
+            let states = sides.each_mut().map(|context| {
+                let mut state = Vec::new();
+                feed(context, 0, &text[..20], 20);
+                context.remove(Some(0), 2..7).unwrap();
+                context.shift(0, 7..20, -5).unwrap();
+                context.copy(0, 1, 0..20).unwrap();
+                context.save_state(StateScope::Sequence(1), &mut state).unwrap();
+                state
+            });
+            let expected = feed(&mut sides[1], 0, &text[20..], 1);
+            for (context, state) in sides.iter_mut().zip(states.iter().rev()) {
+                context.clear(true).unwrap();
+                context.restore_state(StateScope::Sequence(0), state).unwrap();
+                assert!(median_error(&feed(context, 0, &text[20..], 1), &expected) < 3e-3, "{cache}");
+            }
+        }
+    };
+    if !in_child(carry) {
+        // Heads of 64, which a quantized cache stores transformed.
+        let (_folder, model) = generate(&Options { heads: 1, ..small(Arch::Llama, 2) });
+        let stats = Child::on("cuda").filling(&model.sparse, 1 << 30).passes();
+        assert!(stats["graph_launches"] > 2);
+    }
+}
+
+#[test]
+fn adapters_that_the_budget_cannot_hold_run_on_the_cpu() {
+    let adapt = || {
+        let (said, mut lora) = (warnings(), crate::adapters::adapter("llama"));
+        lora.add("blk.1.attn_q.weight.lora_a", &[tiny::WIDTH, 16]);
+        lora.add("blk.1.attn_q.weight.lora_b", &[16, tiny::WIDTH]);
+        let [found, expected] = [on_gpu(), on_cpu()].map(|mut context| {
+            let lora = Lora::load(context.model(), Source::Path(&lora.write().1)).unwrap();
+            context.set_loras(vec![(lora, 4.0)]).unwrap();
+            context.set_control_vectors(&[0.5; tiny::WIDTH], tiny::WIDTH, 1..=1).unwrap();
+            exercise(&mut context)
+        });
+        assert_matches(&found, &expected, 3e-3);
+        assert_eq!(said.lock().unwrap().matches("adapters run on the CPU").count(), 1);
+    };
+    if !in_child(adapt) {
+        let (_folder, path) = tiny::draft("llama").write();
+        Child::on("hip").filling(&path, budget(&footprint(&path), 1.0)).passes();
+    }
+}
+
+#[test]
+fn experts_run_on_both_sides_within_the_size_asked_for() {
+    let compare = || {
+        let path = given::<PathBuf>("MODEL");
+        let expert_cache = 4 * footprint(&path).layers[0].unit_bytes;
+        let mut gpu = context(&offloaded(&path, Offload::default()), ContextOptions { expert_cache, ..options() });
+        let mut cpu = on_cpu();
+        assert_eq!(gpu.placement().unwrap().hot.iter().map(Vec::len).collect::<Vec<_>>(), [2, 2]);
+        assert_matches(&exercise(&mut gpu), &exercise(&mut cpu), 3e-3);
+        let [share, all] = [&gpu, &cpu].map(|context| context.timings().prompt.neurons_computed);
+        assert!(0 < share && share < all, "{share} of {all}");
+
+        // The same token again and again draws its experts to the GPU.
+        let again = |context: &mut Context| {
+            context.clear(false).unwrap();
+            context.reset_timings();
+            feed(context, 0, &[7], 1)
+        };
+        let (before, expected) = (gpu.placement(), again(&mut cpu));
+        (0..120).for_each(|_| assert_close(&again(&mut gpu), &expected));
+        assert!(gpu.placement() != before && gpu.timings().generation.neurons_computed == 0);
+    };
+    if !in_child(compare) {
+        let (_folder, path) = tiny::draft("gpt-oss").write();
+        VENDORS.into_iter().for_each(|vendor| drop(Child::on(vendor).filling(&path, 1 << 30).passes()));
+    }
+}
+
+#[test]
+fn long_batches_embeddings_and_aborts_work_in_a_split_model() {
+    let compare = || {
+        let (path, text) = (given::<PathBuf>("MODEL"), text(300));
+        let options = ContextOptions { context: 512, step: 128, ..options() };
+        let [found, expected] = [offloaded(&path, Offload::default()), load(&path)].map(|model| {
+            let (mut context, mut batch, mut layer) = (context(&model, options), Batch::default(), 0);
+            batch.push_run(&text[..250], 0, 0);
+            context.set_abort(Some(Box::new(move || std::mem::replace(&mut layer, 1) == 1)));
+            assert!(context.decode(&batch).is_err());
+            context.set_abort(None);
+            context.decode(&batch).unwrap();
+            let mut results = vec![context.logits(-1).unwrap().to_vec()];
+            // More rows of logits than are made at once, across the end of the first 256 cells.
+            results.extend(feed(&mut context, 0, &text[250..290], 40));
+            context.set_embeddings(true);
+            results.extend(feed(&mut context, 0, &text[290..], 10));
+            results.push(context.embedding(-1).unwrap().to_vec());
+            (results, context.options().step, split_layers(&context))
+        });
+        assert!(median_error(&found.0, &expected.0) < 3e-3);
+        [0, 40, 51]
+            .into_iter()
+            .for_each(|row| assert!(median_error(&found.0[row..=row], &expected.0[row..=row]) < 2e-2));
+        assert_eq!((found.1, found.2), (given("STEP"), given("SPLIT")));
+    };
+    if !in_child(compare) {
+        let (_folder, model) = generate(&small(Arch::Falcon, 2));
+        Child::on("cuda").filling(&model.sparse, 1 << 30).with("STEP", 128).with("SPLIT", 0).passes();
+        // A tight budget also shortens the steps.
+        let footprint = footprint(&model.sparse);
+        let tight = budget(&footprint, 0.5) + 2 * footprint.layers[0].kv_bytes;
+        Child::on("hip").filling(&model.sparse, tight).with("STEP", 16).with("SPLIT", 2).passes();
+    }
+}

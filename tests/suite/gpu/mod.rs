@@ -1,0 +1,166 @@
+//! The GPU path, under the test driver.
+//!
+//! A driver is loaded once in a process and reports at exit, so each test runs its body in child processes.
+
+mod execution;
+mod faults;
+mod kernels;
+mod placing;
+
+use crate::harness::{Logits, context, feed, load};
+use hearth::placement::Footprint;
+use hearth::{Context, ContextOptions, LoadOptions, Model, Offload, Source, Token};
+use hearth_base::log::{self, Level};
+use hearth_tools::synth::{self, Arch, Options, Written};
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::sync::{Arc, Mutex, OnceLock};
+use tempfile::TempDir;
+
+const VENDORS: [&str; 2] = ["cuda", "hip"];
+
+/// The folder with the driver, which is built if need be.
+fn driver() -> &'static Path {
+    static FOLDER: OnceLock<PathBuf> = OnceLock::new();
+    FOLDER.get_or_init(|| {
+        let root = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap();
+        // Some test runners start many processes at once.
+        let makefile = std::fs::File::open(root.join("make/gpu.mk")).unwrap();
+        makefile.lock().unwrap();
+        let make = Command::new("make").args(["-s", "test-driver"]).current_dir(root).env_remove("MAKEFLAGS").status();
+        assert!(make.unwrap().success());
+        root.join("target/test-driver")
+    })
+}
+
+/// In a child, runs `body` and returns true, after which the test should return.
+fn in_child(body: impl FnOnce()) -> bool {
+    std::env::var_os("TEST_CHILD").map(|_| body()).is_some()
+}
+
+/// What the parent gave to [`Child::with`].
+fn given<T: std::str::FromStr>(name: &str) -> T {
+    std::env::var(name).ok().and_then(|text| text.parse().ok()).unwrap_or_else(|| panic!("no usable {name}"))
+}
+
+/// The driver's statistics.
+struct Stats(HashMap<String, u64>);
+
+impl std::ops::Index<&str> for Stats {
+    type Output = u64;
+
+    fn index(&self, name: &str) -> &u64 {
+        &self.0[name]
+    }
+}
+
+struct Child(Command);
+
+impl Child {
+    /// The present test again.
+    fn on(vendor: &str) -> Self {
+        Self::running(vendor, &["--exact", std::thread::current().name().unwrap()])
+    }
+
+    fn running(vendor: &str, filters: &[&str]) -> Self {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.args(filters).args(["--nocapture", "--test-threads=1"]);
+        let inherited = std::env::vars_os().map(|(name, _)| name);
+        inherited.filter(|name| name.to_string_lossy().starts_with("HEARTH_")).for_each(|name| {
+            command.env_remove(name);
+        });
+        Self(command).with("LD_LIBRARY_PATH", driver().display()).with("HEARTH_DEVICE", vendor).with("TEST_CHILD", 1)
+    }
+
+    fn with(mut self, name: impl AsRef<OsStr>, value: impl std::fmt::Display) -> Self {
+        self.0.env(name, value.to_string());
+        self
+    }
+
+    /// Fills a budget by heat, as small models are never worth splitting.
+    fn filling(self, model: &Path, budget: u64) -> Self {
+        self.with("MODEL", model.display()).with("HEARTH_VRAM_BUDGET", budget).with("HEARTH_PLACEMENT", "fill")
+    }
+
+    fn output(mut self) -> Output {
+        self.0.output().unwrap()
+    }
+
+    /// Also checks that the child gave everything back.
+    #[track_caller]
+    fn passes(self) -> Stats {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let child = self.with("HEARTH_TEST_DRIVER_STATS", file.path().display());
+        let (command, output) = (format!("{:?}", child.0), child.output());
+        let [out, err] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+        assert!(output.status.success() && !out.contains(" 0 passed"), "{command}\n{out}\n{err}");
+        let stats = Stats(serde_json::from_slice(&std::fs::read(file.path()).unwrap()).unwrap());
+        assert_eq!((stats["live_bytes"], stats["live_objects"]), (0, 0), "{command} leaked");
+        stats
+    }
+}
+
+/// Starts to collect warnings and errors.
+fn warnings() -> Arc<Mutex<String>> {
+    let text = Arc::new(Mutex::new(String::new()));
+    let shared = text.clone();
+    log::set_sink(Some(Arc::new(move |level, line| {
+        if level >= Level::Warn {
+            shared.lock().unwrap().push_str(line);
+        }
+    })));
+    text
+}
+
+fn small(arch: Arch, layers: usize) -> Options {
+    Options { arch, layers, embd: 64, ff: 256, heads: 2, rank: 64, density: 0.25, ..Options::default() }
+}
+
+fn generate(options: &Options) -> (TempDir, Written) {
+    let folder = tempfile::tempdir().unwrap();
+    let written = synth::generate(folder.path(), options, &|_, _, _| {}).unwrap();
+    (folder, written)
+}
+
+/// Short steps, which placement never has to shorten.
+fn options() -> ContextOptions {
+    ContextOptions { context: 256, step: 16, threads: 1, batch_threads: 1, ..ContextOptions::default() }
+}
+
+fn footprint(path: &Path) -> Footprint {
+    context(&load(path), options()).device_footprint().unwrap()
+}
+
+/// A budget for every layer, with this share of all their units.
+fn budget(footprint: &Footprint, units: f64) -> u64 {
+    let layers = footprint.layers.iter().map(|layer| {
+        layer.fixed_bytes + layer.kv_bytes + (units * (layer.unit_bytes * layer.units() as u64) as f64) as u64
+    });
+    footprint.scratch_bytes + footprint.head_bytes + layers.sum::<u64>()
+}
+
+fn offloaded(path: &Path, offload: Offload) -> Arc<Model> {
+    Model::load(Source::Path(path), LoadOptions { offload, ..Default::default() }).unwrap()
+}
+
+/// A context on the model that [`Child::filling`] named, with as much on the GPU as fits.
+fn on_gpu() -> Context {
+    context(&offloaded(&given::<PathBuf>("MODEL"), Offload::default()), options())
+}
+
+fn on_cpu() -> Context {
+    context(&load(&given::<PathBuf>("MODEL")), options())
+}
+
+fn text(count: usize) -> Vec<Token> {
+    let mut rng = fastrand::Rng::with_seed(3);
+    (0..count).map(|_| rng.i32(0..50)).collect()
+}
+
+/// A prompt for the tiled kernels, a batch of a few tokens, then single ones.
+fn exercise(context: &mut Context) -> [Logits; 3] {
+    let text = text(18);
+    [(&text[..10], 10), (&text[10..13], 3), (&text[13..], 1)].map(|(tokens, chunk)| feed(context, 0, tokens, chunk))
+}
