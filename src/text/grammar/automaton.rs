@@ -27,7 +27,7 @@ const UNKNOWN: State = State::MAX;
 const MAX_ROW: usize = 160;
 
 /// How many steps one request may take. Each step stores at most a few words.
-const WORK_LIMIT: usize = 1 << 25;
+const WORK_LIMIT: usize = 1 << 24;
 
 /// A request ran past [`WORK_LIMIT`].
 pub(super) struct TooAmbiguous;

@@ -125,7 +125,9 @@ fn depth_needs_no_stack() {
         for pattern in [groups(15), groups(15).replace("(?!y)", "")] {
             assert!(Triggers::new(&[], &[pattern.as_bytes()]).is_ok());
         }
-        assert!(Triggers::new(&[], &[groups(1000).as_bytes()]).is_err());
+        for pattern in [groups(1000), format!("a{}", "*".repeat(20_000)), "((a{1000}){1000}){1000}".into()] {
+            assert!(Triggers::new(&[], &[pattern.as_bytes()]).is_err());
+        }
     });
 }
 
@@ -133,6 +135,15 @@ fn depth_needs_no_stack() {
 fn ambiguity_stays_polynomial() {
     let matcher = compile(r#"root ::= "a" root "b" | "a" root "c" | "a" root | """#).unwrap();
     assert!(matches(&matcher, &format!("{}{}", "a".repeat(200), "bc".repeat(50))));
+}
+
+#[test]
+fn a_step_past_the_work_limit_fails_and_the_next_one_works() {
+    let (callers, tails) = (["tail \"c\""; 4200].join("|"), ["leaf"; 4200].join("|"));
+    let text = format!("root ::= \"a\" ({callers}) | \"b\"\ntail ::= {tails}\nleaf ::= \"d\"");
+    let mut matcher = compile(&text).unwrap();
+    assert!(feed(&mut matcher, b"a").unwrap_err().to_string().contains("too ambiguous"));
+    assert!(matches(&matcher, "b"));
 }
 
 #[test]
