@@ -1,5 +1,6 @@
 //! Chains, which own any mix of the library's samplers, the caller's, and other chains.
 
+use std::collections::BTreeSet;
 use std::ffi::c_char;
 use std::ptr::null_mut;
 use std::time::Instant;
@@ -154,10 +155,15 @@ unsafe extern "C-unwind" fn free(smpl: *mut llama_sampler) {
             return;
         }
         let chain = Box::from_raw(std::mem::take(&mut (*smpl).ctx).cast::<Chain>());
-        chain.members.iter().for_each(|&member| release(member));
-        let mut done = std::collections::BTreeSet::new();
+        // The caller's own samplers have no count of holders, yet may have been added twice.
+        let mut freed = BTreeSet::new();
         for &member in &chain.members {
-            if done.insert(member) && !is_held(member) {
+            if freed.contains(&member) {
+                continue;
+            }
+            release(member);
+            if !is_held(member) {
+                freed.insert(member);
                 llama_sampler_free(member);
             }
         }
