@@ -21,7 +21,7 @@ int main(int argc, char **argv) {
     struct llama_context_params params = llama_context_default_params();
     params.embeddings = true;
     params.pooling_type = LLAMA_POOLING_TYPE_MEAN;
-    params.n_seq_max = count;
+    params.n_seq_max = llama_max_parallel_sequences();
     params.kv_unified = true;
     struct llama_context *context = llama_init_from_model(model, params);
     require(context, "create a context");

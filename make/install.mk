@@ -1,4 +1,4 @@
-.PHONY: build stage stage-libs install
+.PHONY: build stage install
 
 PREFIX ?= /usr/local
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
@@ -25,22 +25,16 @@ install -m 755 '$(BUILT)/lib$(1).$(SHARED)' '$(2)/$(call versioned,$(3))'
 ln -sf $(call versioned,$(3)) '$(2)/libllama.$(SHARED)'
 endef
 
-# $(call install-libraries,PREFIX)
-define install-libraries
+# $(call install-all,PREFIX)
+define install-all
 $(call install-library,llama,$(1)/lib,1)
 $(call install-library,llama_b9222,$(1)/lib/hearth/b9222,0)
-install -d '$(1)/include' '$(1)/lib/hearth/ggml' '$(1)/lib/pkgconfig' '$(1)/lib/cmake/llama'
+install -d '$(1)/bin' '$(1)/include' '$(1)/lib/hearth/ggml' '$(1)/lib/pkgconfig' '$(1)/lib/cmake/llama'
+install -m 755 '$(BUILT)/hearth' '$(1)/bin'
 install -m 644 include/*.h '$(1)/include'
 install -m 644 $(GGML_LIBRARIES) '$(1)/lib/hearth/ggml'
 install -m 644 src/abi/package/llama.pc '$(1)/lib/pkgconfig'
 install -m 644 src/abi/package/*.cmake '$(1)/lib/cmake/llama'
-endef
-
-# $(call install-all,PREFIX)
-define install-all
-$(call install-libraries,$(1))
-install -d '$(1)/bin'
-install -m 755 '$(BUILT)/hearth' '$(1)/bin'
 endef
 
 # Static, so that they can never be loaded in place of a real ggml.
@@ -56,11 +50,6 @@ build: $(GGML_LIBRARIES)
 
 stage: build
 	@$(call install-all,$(STAGE))
-
-# The stage without the hearth command, which is quicker to build.
-stage-libs: $(GGML_LIBRARIES)
-	$(CARGO) build --profile $(PROFILE) $(ABI_CRATES)
-	@$(call install-libraries,$(STAGE))
 
 install: build
 	$(call install-all,$(DESTDIR)$(PREFIX))

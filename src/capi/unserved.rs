@@ -1,14 +1,13 @@
 //! Exports of every ABI that depend on a ggml graph: training and backend samplers.
 
 use std::ffi::c_void;
-use std::ptr::null_mut;
 
 use crate::context::llama_context;
 use crate::enums::ggml_opt_optimizer_type;
 use crate::ggml::*;
 use crate::model::llama_model;
 use crate::sampler::llama_sampler;
-use crate::types::{LLAMA_TOKEN_NULL, llama_seq_id, llama_token};
+use crate::types::llama_seq_id;
 use crate::unsupported;
 
 const TRAINING: &str = "training";
@@ -69,48 +68,4 @@ pub extern "C" fn llama_set_sampler(_ctx: *mut llama_context, _seq_id: llama_seq
         return true;
     }
     unsupported("llama_set_sampler", "backend samplers", false)
-}
-
-// Upstream's programs ask these after every token, so they log nothing.
-
-/// Unlike upstream, it is always `LLAMA_TOKEN_NULL`, because no backend sampler can be set.
-#[unsafe(no_mangle)]
-pub extern "C" fn llama_get_sampled_token_ith(_ctx: *mut llama_context, _i: i32) -> llama_token {
-    LLAMA_TOKEN_NULL
-}
-
-/// Unlike upstream, it is always NULL, because no backend sampler can be set.
-#[unsafe(no_mangle)]
-pub extern "C" fn llama_get_sampled_probs_ith(_ctx: *mut llama_context, _i: i32) -> *mut f32 {
-    null_mut()
-}
-
-/// Unlike upstream, it is always 0, because no backend sampler can be set.
-#[unsafe(no_mangle)]
-pub extern "C" fn llama_get_sampled_probs_count_ith(_ctx: *mut llama_context, _i: i32) -> u32 {
-    0
-}
-
-/// Unlike upstream, it is always NULL, because no backend sampler can be set.
-#[unsafe(no_mangle)]
-pub extern "C" fn llama_get_sampled_logits_ith(_ctx: *mut llama_context, _i: i32) -> *mut f32 {
-    null_mut()
-}
-
-/// Unlike upstream, it is always 0, because no backend sampler can be set.
-#[unsafe(no_mangle)]
-pub extern "C" fn llama_get_sampled_logits_count_ith(_ctx: *mut llama_context, _i: i32) -> u32 {
-    0
-}
-
-/// Unlike upstream, it is always NULL, because no backend sampler can be set.
-#[unsafe(no_mangle)]
-pub extern "C" fn llama_get_sampled_candidates_ith(_ctx: *mut llama_context, _i: i32) -> *mut llama_token {
-    null_mut()
-}
-
-/// Unlike upstream, it is always 0, because no backend sampler can be set.
-#[unsafe(no_mangle)]
-pub extern "C" fn llama_get_sampled_candidates_count_ith(_ctx: *mut llama_context, _i: i32) -> u32 {
-    0
 }

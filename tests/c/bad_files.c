@@ -41,7 +41,7 @@ void test_bad_files(void) {
 
     size_t size;
     char *bytes = read_file(fixture("llama", "powerinfer.gguf"), &size);
-    check_refused(bytes, 0, "GGUF");
+    check_refused(bytes, 0, "cut");
     check_refused(bytes, 23, "cut");
     check_refused(bytes, size / 2, "tensor blk.");
     check_refused(bytes, size - 1, "tensor blk.");

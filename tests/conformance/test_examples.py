@@ -12,6 +12,7 @@ from libraries import Library, both, compile_program
 OURS = Library("1.0", ours=True)
 PROMPT = "The days of the week are Monday, Tuesday,"
 TURNS = "What is the capital of France?\nWhat is the capital of Italy?\n"
+GREEDY = Path(__file__).parent / "clients/greedy.c"
 INSTALLED = {"PKG_CONFIG_PATH": str(peers.STAGE / "lib/pkgconfig")}
 
 
@@ -39,7 +40,6 @@ def c_example(name, folder):
 
 
 def test_c_simple(model, tmp_path):
-    # It asks Hearth to choose the number of threads, which upstream takes for its default of 4.
     ours, theirs = on_both(c_example("simple", tmp_path), model, TURNS.splitlines()[0], "7")
     assert "Paris" in theirs
     assert ours == theirs
@@ -89,7 +89,8 @@ def test_csharp(model, tmp_path):
 
 def upstream_example(name, folder, flags):
     source = peers.upstream_source() / "examples" / name / f"{name}.cpp"
-    greedy = ["-x", "c", Path(__file__).parent / "clients/greedy.c", "-x", "none", "-Wl,--wrap=llama_sampler_init_dist"]
+    wrapped = "-Wl,--wrap=llama_sampler_init_min_p,--wrap=llama_sampler_init_dist"
+    greedy = ["-x", "c", GREEDY, "-x", "none", wrapped]
     return compile_program(folder / name, source, *greedy, *flags, compiler="c++")
 
 
@@ -103,11 +104,11 @@ def converse(library, program, model):
 
 @pytest.mark.parametrize("name", ["simple", "simple-chat"])
 def test_upstream_example(name, model, tmp_path):
-    def scenario(library, name, model):
+    def scenario(library, name, model, _greedy):
         flags = [*library.includes, f"-L{library.programs}", "-lllama", "-lggml", "-lggml-base"]
         return converse(library, upstream_example(name, tmp_path, flags), model)
 
-    ours, theirs = both("1.0", scenario, name, model)
+    ours, theirs = both("1.0", scenario, name, model, GREEDY)
     assert "Wednesday" in theirs or "Rome" in theirs
     assert ours == theirs
     assert converse(OURS, upstream_example(name, tmp_path, pkg_config()), model) == theirs

@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
+import numpy as np
 import peers
 import pytest
 from libraries import TIMEOUT, Library, both, distance
@@ -18,6 +19,8 @@ PROMPTS = [
     "1, 2, 3, 4, 5,",
     "a, b, c, d, e,",
 ]
+# The fixtures' vocabulary starts with three special tokens and 256 bytes.
+FIRST_WORD = 259
 CHAT = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
 
 
@@ -222,7 +225,8 @@ def test_a_powerinfer_file_is_served(abi):
     """Upstream cannot read the file, so the token is checked against the logits that PowerInfer gave."""
     fixtures = peers.ROOT / "tests/fixtures"
     tokens = [int(token) for token in (fixtures / "tokens.txt").read_text().replace(",", " ").split()]
-    logits = memoryview((fixtures / "llama.logits.f32").read_bytes()).cast("f").tolist()
-    last = logits[-len(logits) // len(tokens) :]
+    logits = np.fromfile(fixtures / "llama.logits.f32", "<f4").reshape(len(tokens), -1)
+    # The server refuses to return a lone byte that is not UTF-8, so stop before a token that is a word.
+    last = np.flatnonzero(logits.argmax(axis=1) >= FIRST_WORD)[-1]
     with serve(Library(abi, ours=True), fixtures / "llama.powerinfer.gguf", "-c", "256") as server:
-        assert server.complete(tokens, 1, return_tokens=True)["tokens"] == [last.index(max(last))]
+        assert server.complete(tokens[: last + 1], 1, return_tokens=True)["tokens"] == [logits[last].argmax()]

@@ -104,6 +104,8 @@ pub unsafe extern "C" fn llama_memory_seq_add(
 }
 
 /// Divides a range's positions by `d`, rounding down.
+/// Unlike upstream, the cached keys are rotated to their new positions, as by `llama_memory_seq_add`. Upstream rotates
+/// them the opposite way.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_memory_seq_div(
     mem: llama_memory_t,

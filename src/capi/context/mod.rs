@@ -4,12 +4,13 @@ pub mod memory;
 pub mod outputs;
 pub mod params;
 pub mod perf;
+pub mod sampled;
 pub mod state;
 
 use std::ffi::c_void;
 use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use hearth::{Batch, Context, ContextOptions};
 use hearth_base::{Result, ensure};
@@ -17,17 +18,20 @@ use hearth_base::{Result, ensure};
 use crate::enums::{self, LLAMA_POOLING_TYPE_UNSPECIFIED};
 use crate::ggml::{ggml_abort_callback, ggml_threadpool_t};
 use crate::model::llama_model;
+use crate::types::llama_token;
 use crate::{args, guard};
 pub use outputs::with_logits;
 use params::{POOLINGS, llama_context_params, threads};
 
 /// One user's sequences, caches and threads on a model. Calls from several threads take turns.
 pub struct llama_context {
-    pub(crate) model: Arc<llama_model>,
+    model: Arc<llama_model>,
     /// The options at creation. Their sizes never change, so they can be read while a decode runs.
-    pub(crate) sizes: ContextOptions,
+    sizes: ContextOptions,
     has_memory: bool,
     timed: bool,
+    /// Every token id in order, made when it is first asked for.
+    all_tokens: OnceLock<Vec<llama_token>>,
     session: Mutex<Session>,
     /// The thread that holds `session`, or 0.
     holder: AtomicUsize,
@@ -93,6 +97,7 @@ pub unsafe fn create(model: *mut llama_model, params: &llama_context_params) -> 
             sizes: *context.options(),
             has_memory: context.has_memory(),
             timed: !params.no_perf,
+            all_tokens: OnceLock::new(),
             session: Mutex::new(Session { context, batch: Batch::default() }),
             holder: 0.into(),
         })))

@@ -15,7 +15,7 @@ use std::sync::Arc;
 pub enum Source<'a> {
     /// One file, or the first of several that are named `NAME-00001-of-0000N.gguf`.
     Path(&'a Path),
-    /// All the parts of a split model, in order.
+    /// The parts of a split model, in order. Later parts with the usual names may be left out.
     Splits(&'a [PathBuf]),
     /// An open file, in which the GGUF starts at `offset`.
     File { file: &'a File, offset: usize },
@@ -92,7 +92,11 @@ impl Files {
         files.add_path(first, whole)?;
         files.path = Some(first.to_owned());
         let count = files.split_count()?;
-        let rest = rest.map_or_else(|| later_parts(first, count), Ok)?;
+        let rest = match (rest, later_parts(first, count)) {
+            (None, beside) => beside?,
+            (Some(given), Ok(beside)) => completed(given, beside),
+            (Some(given), Err(_)) => given,
+        };
         ensure!(rest.len() + 1 == count, "the model has {count} parts, but {} were given", rest.len() + 1);
         rest.iter().try_for_each(|path| files.add_path(path, whole))?;
         Ok(files)
@@ -180,4 +184,15 @@ fn later_parts(first: &Path, count: usize) -> Result<Vec<PathBuf>> {
         bail!("{} is the first of {count} parts, so its name must end in {}", first.display(), suffix(1));
     };
     Ok((2..=count).map(|number| first.with_file_name(format!("{stem}{}", suffix(number)))).collect())
+}
+
+/// The usual parts, each from where it was given or else from beside the first. Other names must be the whole list.
+fn completed(given: Vec<PathBuf>, mut parts: Vec<PathBuf>) -> Vec<PathBuf> {
+    for path in &given {
+        match parts.iter_mut().find(|part| part.file_name() == path.file_name()) {
+            Some(part) => part.clone_from(path),
+            None => return given,
+        }
+    }
+    parts
 }

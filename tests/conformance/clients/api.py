@@ -157,10 +157,22 @@ def decode_codes():
             "full": ctx.decode([1] * 250, sequence=1),
             "ranges": ctx.ranges(),
         }
+        kinds = ["token", "probs_count", "logits_count", "candidates_count"]
+        exact["sampled"] = [getattr(c, f"llama_get_sampled_{kind}_ith")(ctx.handle, -1) for kind in kinds]
+        exact["candidates"] = c.llama_get_sampled_candidates_ith(ctx.handle, -1)[:49152:1000]
         abort = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)(lambda _: True)
         c.llama_set_abort_callback(ctx.handle, abort, None)
         exact["aborted"] = [ctx.decode([1], start=8), ctx.ranges()]
     return exact, []
+
+
+def halve_positions(memory, count):
+    """Upstream's division rotates the keys the wrong way, so its side makes the same moves one by one."""
+    if b"Hearth" in c.llama_print_system_info():
+        c.llama_memory_seq_div(memory, 0, -1, -1, 2)
+    else:
+        for pos in range(count):
+            c.llama_memory_seq_add(memory, 0, pos, pos + 1, pos // 2 - pos)
 
 
 def memory_operations():
@@ -178,7 +190,7 @@ def memory_operations():
             c.llama_memory_seq_add(memory, 0, 3, -1, -2)
             exact.append(ctx.ranges())
             logits.append(ctx.logits([28], 5))
-            c.llama_memory_seq_div(memory, 0, -1, -1, 2)
+            halve_positions(memory, 6)
             exact.append(ctx.ranges())
             logits.append(ctx.logits([260], 3))
             c.llama_memory_clear(memory, True)
