@@ -114,9 +114,11 @@ fn word_piece_and_unigram_tokenizers_convert() {
 }
 
 #[test]
-fn files_saved_on_windows_convert_the_same() {
+fn files_saved_by_other_tools_convert_the_same() {
     let checkpoint = Checkpoint::copy("relu-opt");
     let clean = checkpoint.metadata();
+    let checkpoint =
+        checkpoint.with("config.json", "eos_token_id", json!(2.0)).with("config.json", "ffn_dim", json!(32.0));
     for file in ["config.json", "vocab.json", "merges.txt", "tokenizer_config.json"].map(|file| checkpoint.path(file)) {
         fs::write(&file, format!("\u{feff}{}", fs::read_to_string(&file).unwrap().replace('\n', "\r\n"))).unwrap();
     }

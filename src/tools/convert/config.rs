@@ -26,6 +26,12 @@ pub(super) fn read_json(path: &Path) -> Result<Json> {
     serde_json::from_str(&text).during(|| format!("{} is not valid JSON", path.display()))
 }
 
+/// A count or an id, which some writers spell as `2.0`.
+pub(super) fn whole_number(value: &Json) -> Option<u32> {
+    let whole = |number: &f64| number.fract() == 0.0 && (0.0..=f64::from(1 << 30)).contains(number);
+    value.as_f64().filter(whole).map(|number| number as u32)
+}
+
 /// A JSON object of settings. A null counts as absent, and a value of the wrong kind is an error.
 #[derive(Clone, Copy)]
 pub(super) struct Config<'a>(pub &'a Json);
@@ -41,8 +47,7 @@ impl<'a> Config<'a> {
     }
 
     pub fn count(self, names: &[&str]) -> Result<Option<u32>> {
-        let whole = |number: &f64| number.fract() == 0.0 && (1.0..=f64::from(1 << 30)).contains(number);
-        self.find(names, "a positive whole number", |value| value.as_f64().filter(whole).map(|number| number as u32))
+        self.find(names, "a positive whole number", |value| whole_number(value).filter(|&count| count > 0))
     }
 
     pub fn required_count(self, names: &[&str]) -> Result<u32> {

@@ -6,7 +6,7 @@ use std::path::Path;
 use hearth_base::gguf::{Metadata, Value};
 use hearth_base::{Result, bail, ensure, err};
 
-use super::config::{Config, read_json};
+use super::config::{Config, read_json, whole_number};
 use super::families::{Dim, Family};
 use crate::hub::is_relative_path;
 
@@ -114,7 +114,7 @@ pub(super) fn describe(
     }
     if arch == "t5" {
         keys.set("decoder_block_count", sizes.decoder_layers);
-        keys.set("decoder_start_token_id", config.0["decoder_start_token_id"].as_u64().unwrap_or(0) as u32);
+        keys.set("decoder_start_token_id", whole_number(&config.0["decoder_start_token_id"]).unwrap_or(0));
         keys.set("attention.relative_buckets_count", config.count(&["relative_attention_num_buckets"])?.unwrap_or(32));
     }
     if arch == "bert" {

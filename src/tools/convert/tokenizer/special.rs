@@ -5,6 +5,7 @@ use serde_json::Value as Json;
 
 use super::json::{entries, steps};
 use super::{Algorithm, Files, Kind, Token, Vocabulary};
+use crate::convert::config::whole_number;
 
 /// Each role's name in a checkpoint and in GGUF, then its usual spelling in SentencePiece and BERT.
 const ROLES: [(&str, &str, &str, &str); 6] = [
@@ -60,7 +61,7 @@ pub(super) fn assign_roles(vocabulary: &mut Vocabulary, files: &Files, config: &
             _ => None,
         };
         let numbered = &config[format!("{role}_token_id")];
-        let numbered = numbered.as_u64().or(numbered[0].as_u64()).map(|id| id as usize);
+        let numbered = whole_number(numbered).or(whole_number(&numbered[0])).map(|id| id as usize);
         let usual = match vocabulary.algorithm {
             Algorithm::Bpe => None,
             Algorithm::WordPiece => find(bert),
