@@ -102,13 +102,17 @@ def dotnet():
     return conda_program(CACHE / "dotnet", "dotnet-sdk=10", "lib/dotnet/dotnet")
 
 
-def smollm2(kind="f16"):
-    """SmolLM2-135M-Instruct as f16, q8_0 or q4_0, converted by our own command."""
-    path = MODELS / f"smollm2-{kind}.gguf"
+def converted(name, hub_name, kind="f16"):
+    """A model from the hub, converted by our own command."""
+    path = MODELS / f"{name}-{kind}.gguf"
     if not path.exists():
         MODELS.mkdir(parents=True, exist_ok=True)
-        call(HEARTH, "convert", "HuggingFaceTB/SmolLM2-135M-Instruct", "--type", kind, "--output", path)
+        call(HEARTH, "convert", hub_name, "--type", kind, "--output", path)
     return path
+
+
+def smollm2(kind="f16"):
+    return converted("smollm2", "HuggingFaceTB/SmolLM2-135M-Instruct", kind)
 
 
 if __name__ == "__main__":
