@@ -4,12 +4,13 @@
 // every kernel is written once on top of that. Formats carry GGUF's type numbers.
 
 enum { F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8 };
-enum { Q4_K = 12, Q5_K = 13, Q6_K = 14, BF16 = 30, MXFP4 = 39 };
+enum { Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14, IQ4_NL = 20, IQ4_XS = 23, BF16 = 30, MXFP4 = 39 };
 
 // These expand `CASE(format)` for each format, to turn a run-time format into a constant.
 #define FLOAT_FORMATS(CASE) CASE(F32) CASE(F16) CASE(BF16)
-#define CODE_FORMATS(CASE) \
-    CASE(Q4_0) CASE(Q4_1) CASE(Q5_0) CASE(Q5_1) CASE(Q8_0) CASE(Q4_K) CASE(Q5_K) CASE(Q6_K) CASE(MXFP4)
+#define CODE_FORMATS(CASE)                                 \
+    CASE(Q4_0) CASE(Q4_1) CASE(Q5_0) CASE(Q5_1) CASE(Q8_0) \
+    CASE(Q3_K) CASE(Q4_K) CASE(Q5_K) CASE(Q6_K) CASE(IQ4_NL) CASE(IQ4_XS) CASE(MXFP4)
 
 #define EACH_BYTE(value) (0x01010101u * (value))
 
@@ -116,6 +117,57 @@ DEVICE Chunk unpack_q6_k(const u8 *row, u32 index) {
     return chunk;
 }
 
+DEVICE Chunk unpack_q3_k(const u8 *row, u32 index) {
+    const u8 *block = row + index / 8 * 110;
+    const u32 part = index % 8;
+    u32 high[8];
+    Chunk chunk;
+    read_unaligned(block, high, 8);
+    read_unaligned(block + 32 + part / 4 * 32, chunk.codes, 8);
+    UNROLL for (u32 i = 0; i < 8; i++) {
+        const u32 low = chunk.codes[i] >> (part % 4 * 2) & EACH_BYTE(3);
+        chunk.codes[i] = subtract_bytes(low | (high[i] >> part & EACH_BYTE(1)) << 2, EACH_BYTE(4));
+    }
+    // Two 6-bit scales, one in each byte.
+    const u32 scales = (read_short(block + 96 + part % 4 * 2) >> (part / 4 * 4) & 0x0f0f) |
+                       (read_short(block + 104 + part % 2 * 2) >> (part / 2 * 2) & 0x0303) << 4;
+    const float scale = half_to_float(read_short(block + 108));
+    chunk.scale[0] = scale * (float)((int)(scales & 63) - 32);
+    chunk.scale[1] = scale * (float)((int)(scales >> 8) - 32);
+    chunk.offset = 0.0f;
+    return chunk;
+}
+
+// IQ4_NL and IQ4_XS: each nibble picks one of 16 unevenly spaced levels.
+DEVICE Chunk unpack_levels(const u8 *nibbles, float scale) {
+    // -127, -104, -83, -65, -49, -35, -22, -10, then 1, 13, 25, 38, 53, 69, 89, 113.
+    const u64 negative = 0xf6eaddcfbfad9881ull, positive = 0x7159453526190d01ull;
+    Chunk chunk;
+    chunk.scale[0] = chunk.scale[1] = scale;
+    chunk.offset = 0.0f;
+    split_nibbles(nibbles, chunk.codes);
+    UNROLL for (u32 i = 0; i < 8; i++) {
+        u32 levels = 0;
+        UNROLL for (u32 shift = 0; shift < 32; shift += 8) {
+            const u32 code = chunk.codes[i] >> shift;
+            levels |= (u32)((code & 8 ? positive : negative) >> (code & 7) * 8 & 255) << shift;
+        }
+        chunk.codes[i] = levels;
+    }
+    return chunk;
+}
+
+DEVICE Chunk unpack_iq4(const u8 *row, u32 index, int has_small_scales) {
+    const u32 part = index % 8;
+    const u8 *block = has_small_scales ? row + index / 8 * 136 : row + index * 18;
+    float scale = half_to_float(read_short(block));
+    if (has_small_scales) {
+        const u32 low = read_word(block + 4) >> 4 * part & 15, high = read_short(block + 2) >> 2 * part & 3;
+        scale *= (float)((int)(low | high << 4) - 32);
+    }
+    return unpack_levels(block + (has_small_scales ? 8 + part * 16 : 2), scale);
+}
+
 // A power of two and 4-bit floats. Doubled, their magnitudes are 0, 1, 2, 3, 4, 6, 8 and 12.
 DEVICE Chunk unpack_mxfp4(const u8 *row, u32 index) {
     const u8 *block = row + index * 17;
@@ -141,9 +193,12 @@ DEVICE Chunk unpack(u32 format, const u8 *row, u32 index) {
     case Q5_0: return unpack_small(row, index, 0, 1);
     case Q5_1: return unpack_small(row, index, 1, 1);
     case Q8_0: return unpack_q8_0(row, index);
+    case Q3_K: return unpack_q3_k(row, index);
     case Q4_K: return unpack_k(row, index, 0);
     case Q5_K: return unpack_k(row, index, 1);
     case Q6_K: return unpack_q6_k(row, index);
+    case IQ4_NL:
+    case IQ4_XS: return unpack_iq4(row, index, format == IQ4_XS);
     default: return unpack_mxfp4(row, index);
     }
 }

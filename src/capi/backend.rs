@@ -85,7 +85,7 @@ pub extern "C" fn llama_supports_mlock() -> bool {
 /// Whether there is a GPU that Hearth can use.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_supports_gpu_offload() -> bool {
-    false
+    guard("llama_supports_gpu_offload", false, || Ok(hearth::has_gpu()))
 }
 
 /// False: Hearth has no remote devices.

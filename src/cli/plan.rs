@@ -59,7 +59,7 @@ pub fn run(args: Args) -> Result<()> {
     let options = ContextOptions { context: args.context, step: args.ubatch, ..ContextOptions::default() };
     let context = Context::new(model.clone(), options)?;
     let args = Args { context: context.options().context, ..args };
-    let report = Report::new(context.device_footprint()?, &model, budget.0, &rates)?;
+    let report = Report::new(context.device_footprint(budget.0)?, &model, budget.0, &rates)?;
     if args.json {
         return terminal::print(format_args!("{:#}\n", report.json(&args)));
     }

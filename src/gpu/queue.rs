@@ -13,7 +13,7 @@ use std::sync::Arc;
 const SHORTEST_GRAPH: usize = 5;
 /// When this many different batches have been seen, they are forgotten. A model has one for each split layer, and new
 /// ones as the context grows.
-const MOST_GRAPHS: usize = 512;
+const MOST_GRAPHS: usize = 1024;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Command {

@@ -76,10 +76,7 @@ impl Context {
         };
         let executor = model.runnable().ok().map(|spec| {
             let pool = if options.oversubscribe { Pool::oversubscribed() } else { Pool::default() };
-            // Without causality a batch must fit in one step.
-            let wishes =
-                gpu::Wishes { may_shorten_steps: options.causal == Some(true), expert_cache: options.expert_cache };
-            let gpu = gpu::attach(&model, &mut capacity, &wishes, || forward::gpu_needs(spec))?;
+            let gpu = gpu::attach(&model, &mut capacity, &options.gpu_wishes(), || forward::gpu_needs(spec))?;
             if capacity.step_tokens < options.step {
                 info!("steps of {} tokens, not {}, to leave the VRAM for weights", capacity.step_tokens, options.step);
                 options.step = capacity.step_tokens;
@@ -184,10 +181,11 @@ impl Context {
         Footprint { model: self.model.bytes(), caches: self.capacity.bytes(spec), scratch }
     }
 
-    /// What placement would choose from for this context. A model's header is enough.
-    pub fn device_footprint(&self) -> Result<crate::placement::Footprint> {
+    /// What placement would choose from for this context, given a VRAM budget. A model's header is enough.
+    pub fn device_footprint(&self, budget: u64) -> Result<crate::placement::Footprint> {
         let spec = self.model.spec().ok_or_else(|| err!("only the model's vocabulary was loaded"))?;
-        Ok(gpu::footprint(&self.model, spec, &forward::gpu_needs(spec)?, &self.capacity))
+        let (needs, mut capacity) = (forward::gpu_needs(spec)?, self.capacity);
+        gpu::footprint(&self.model, spec, &needs, &mut capacity, &self.options.gpu_wishes(), budget)
     }
 
     /// What this context has on a GPU at this moment; `None` if it runs on the CPU alone.

@@ -1,6 +1,7 @@
 //! What a caller asks of a context, and the sizes that follow.
 
 use crate::batch::MAX_SEQUENCES;
+use crate::exec::gpu::Wishes;
 use crate::exec::{Capacity, RopeOptions};
 use crate::model::{Pooling, Spec};
 use hearth_base::quant::DType;
@@ -103,6 +104,11 @@ impl ContextOptions {
     /// The most tokens that one sequence can hold.
     pub fn sequence_length(&self) -> usize {
         self.context / self.streams()
+    }
+
+    pub(super) fn gpu_wishes(&self) -> Wishes {
+        // Without causality a batch must fit in one step.
+        Wishes { may_shorten_steps: self.causal == Some(true), expert_cache: self.expert_cache }
     }
 
     pub(super) fn capacity(&self, spec: Option<&Spec>) -> Capacity {

@@ -19,7 +19,8 @@ use args::at;
 use hearth_base::quant::DType::{self, *};
 
 /// The weight formats that have kernels.
-pub const FORMATS: &[DType] = &[F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, MXFP4];
+pub const FORMATS: &[DType] =
+    &[F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4];
 /// Up to this many tokens, products are matrix-vector ones that skip what did not fire; more take the tiled kernels.
 pub const FEW_TOKENS: usize = 8;
 /// The most tokens in one launch, which is a grid's height.

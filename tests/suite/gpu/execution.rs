@@ -14,7 +14,7 @@ fn assert_matches(found: &[Logits; 3], expected: &[Logits; 3], tolerance: f32) {
 }
 
 fn split_layers(context: &Context) -> usize {
-    let footprint = context.device_footprint().unwrap();
+    let footprint = context.device_footprint(u64::MAX).unwrap();
     context.placement().map_or(0, |plan| (0..plan.hot.len()).filter(|&layer| plan.is_split(&footprint, layer)).count())
 }
 

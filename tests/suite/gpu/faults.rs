@@ -17,7 +17,7 @@ fn split_model(profile: bool) -> (TempDir, PathBuf, u64) {
 fn survive() -> (u64, String) {
     let (said, mut gpu) = (warnings(), on_gpu());
     assert!(median_error(&feed(&mut gpu, 0, &text(3), 1), &feed(&mut on_cpu(), 0, &text(3), 1)) < 3e-3);
-    let bytes = gpu.placement().map_or(0, |plan| plan.bytes(&gpu.device_footprint().unwrap()));
+    let bytes = gpu.placement().map_or(0, |plan| plan.bytes(&gpu.device_footprint(u64::MAX).unwrap()));
     (bytes, said.lock().unwrap().clone())
 }
 

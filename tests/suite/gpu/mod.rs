@@ -130,7 +130,7 @@ fn options() -> ContextOptions {
 }
 
 fn footprint(path: &Path) -> Footprint {
-    context(&load(path), options()).device_footprint().unwrap()
+    context(&load(path), options()).device_footprint(u64::MAX).unwrap()
 }
 
 /// A budget for every layer, with this share of all their units.

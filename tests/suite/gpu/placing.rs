@@ -8,7 +8,7 @@ use hearth_base::settings;
 fn the_hot_set_is_the_best_for_the_profile() {
     let inspect = || {
         let gpu = on_gpu();
-        let (plan, footprint) = (gpu.placement().unwrap(), gpu.device_footprint().unwrap());
+        let (plan, footprint) = (gpu.placement().unwrap(), gpu.device_footprint(u64::MAX).unwrap());
         assert!(footprint.profiled);
         let (mut coldest_hot, mut hottest_cold) = (f32::MAX, 0.0f32);
         for (layer, hot) in footprint.layers.iter().zip(&plan.hot) {

@@ -14,7 +14,7 @@ mod setup;
 mod units;
 
 pub use needs::Needs;
-pub use setup::{Wishes, attach, footprint};
+pub use setup::{Wishes, attach, footprint, has_gpu};
 
 use crate::exec::Capacity;
 use crate::model::Spec;

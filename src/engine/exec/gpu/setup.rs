@@ -2,7 +2,7 @@
 
 use super::resident::Resident;
 use super::{Accelerator, Needs};
-use crate::exec::Capacity;
+use crate::exec::{Capacity, Reg};
 use crate::model::{Model, Spec};
 use crate::placement::{self, Footprint, Plan, Policy, Rates};
 use hearth_base::settings::{self, ByteSize};
@@ -24,12 +24,35 @@ pub struct Wishes {
     pub expert_cache: u64,
 }
 
-/// What the model and one context would take on a GPU, with the model's profile if it has one.
-pub fn footprint(model: &Model, spec: &Spec, needs: &Needs, capacity: &Capacity) -> Footprint {
+/// Whether there is a card to use, without opening it.
+pub fn has_gpu() -> bool {
+    Survey::choose(0).is_ok_and(|card| card.is_some_and(Card::is_supported))
+}
+
+/// What the model and one context would take of a budget, with the model's profile if it has one. This settles the
+/// length of a step in `capacity`.
+pub fn footprint(
+    model: &Model,
+    spec: &Spec,
+    needs: &Needs,
+    capacity: &mut Capacity,
+    wishes: &Wishes,
+    budget: u64,
+) -> Result<Footprint> {
+    // Kernels count a register's values in 32 bits.
+    let widest = needs.widths.registers[..Reg::Logits as usize].iter().max();
+    let most = MAX_TOKENS.min(i32::MAX as usize / widest.map_or(1, |&width| width.max(1)));
+    while wishes.may_shorten_steps && capacity.step_tokens > SHORTEST_STEP {
+        if capacity.step_tokens <= most && needs.scratch_bytes(spec, capacity) <= budget / SCRATCH_DIVISOR {
+            break;
+        }
+        capacity.step_tokens = (capacity.step_tokens / 2).max(SHORTEST_STEP);
+    }
+    ensure!(capacity.step_tokens <= most, "a GPU takes at most {most} tokens in a step");
     let mut footprint = needs.footprint(spec, capacity);
     let units: Vec<_> = footprint.layers.iter().map(|layer| layer.units()).collect();
     footprint.set_heat(crate::profile::load(model.files(), &units));
-    footprint
+    Ok(footprint)
 }
 
 /// `None` means that the context runs on the CPU alone. Only a bad setting is an error: trouble with the device is
@@ -98,20 +121,8 @@ impl Setup<'_> {
         Ok(accelerator)
     }
 
-    /// Settles the step's length for a budget, and gives the footprint then.
     fn fit_to(&mut self, budget: u64) -> Result<Footprint> {
-        // Kernels count a register's values in 32 bits.
-        let widest = self.needs.widths.registers[..crate::exec::Reg::Logits as usize].iter().max();
-        let most = MAX_TOKENS.min(i32::MAX as usize / widest.map_or(1, |&width| width.max(1)));
-        while self.wishes.may_shorten_steps && self.capacity.step_tokens > SHORTEST_STEP {
-            let is_small = self.needs.scratch_bytes(self.spec, &self.capacity) <= budget / SCRATCH_DIVISOR;
-            if is_small && self.capacity.step_tokens <= most {
-                break;
-            }
-            self.capacity.step_tokens = (self.capacity.step_tokens / 2).max(SHORTEST_STEP);
-        }
-        ensure!(self.capacity.step_tokens <= most, "a GPU takes at most {most} tokens in a step");
-        Ok(footprint(self.model, self.spec, &self.needs, &self.capacity))
+        footprint(self.model, self.spec, &self.needs, &mut self.capacity, self.wishes, budget)
     }
 
     fn plan(&self, footprint: &Footprint, budget: u64) -> Plan {
