@@ -128,6 +128,7 @@ fn main() {
                 let (weights, cursor) = weights.get_mut(&case.dtype).expect("made above");
                 let (start, mut calls, mut bytes) = (Instant::now(), 0, 0);
                 while start.elapsed() < TURN {
+                    if name.contains("@hot") { *cursor = 0; } // KNOB
                     bytes += case.call(team, &mut workspace, weights, cursor);
                     calls += 1;
                 }

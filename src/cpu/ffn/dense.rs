@@ -67,11 +67,8 @@ fn every_neuron(team: &Team<'_>, multiplier: &mut Multiplier, all: &Neurons<'_>,
             if neurons.relu_up {
                 Activation::Relu.apply(ups);
             }
-            let gates = gates.token_mut(position);
-            neurons.activation.apply(gates);
-            for ((hidden, gate), up) in hidden.iter_mut().zip(gates).zip(ups) {
-                *hidden = *gate * *up;
-            }
+            hidden.copy_from_slice(gates.token(position));
+            neurons.activation.apply_gated(hidden, ups);
         }
     });
     all.matrices().map(|matrix| bytes_of(&matrix)).sum()

@@ -1,10 +1,47 @@
 //! Eight lanes with AVX2, FMA and F16C.
 
 use super::vector::{Kernel, Lanes, MAX_LANES, Simd, loads, operations};
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 #[derive(Clone, Copy)]
 pub struct Avx2(());
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn pin(mut a: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {} */", inout(ymm_reg) a, options(nomem, nostack, preserves_flags)) };
+    a
+}
+
+/// The 16 bits at `offset` in each of eight rows.
+///
+/// # Safety
+/// They must be readable.
+#[inline]
+#[target_feature(enable = "avx2")]
+pub unsafe fn gather_eight(rows: &[*const u8], offset: usize) -> __m128i {
+    let mut halves = _mm_setzero_si128();
+    // In assembly, because the compiler turns the intrinsics into twice as many instructions with false dependencies.
+    macro_rules! insert {
+        ($($lane:literal)+) => {$(
+            // SAFETY: the caller's promise.
+            unsafe {
+                asm!(
+                    "vpinsrw {halves}, {halves}, word ptr [{row} + {offset}], {lane}",
+                    halves = inout(xmm_reg) halves,
+                    row = in(reg) rows[$lane],
+                    offset = in(reg) offset,
+                    lane = const $lane,
+                    options(pure, readonly, nostack, preserves_flags),
+                );
+            }
+        )+};
+    }
+    insert!(0 1 2 3 4 5 6 7);
+    halves
+}
 
 impl Avx2 {
     operations! {
@@ -55,9 +92,16 @@ impl Simd for Avx2 {
             _mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
         };
 
+        fn pin(a: __m256i) -> __m256i = pin(a);
+
         fn float(value: f32) -> __m256 = _mm256_set1_ps(value);
         fn convert(a: __m256i) -> __m256 = _mm256_cvtepi32_ps(a);
         fn reinterpret(a: __m256i) -> __m256 = _mm256_castsi256_ps(a);
+        fn split_f16(a: __m256i) -> [__m256; 2] = {
+            let lows_first = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+            let sorted = _mm256_permute4x64_epi64::<0xd8>(_mm256_shuffle_epi8(a, _mm256_broadcastsi128_si256(lows_first)));
+            [_mm256_cvtph_ps(_mm256_castsi256_si128(sorted)), _mm256_cvtph_ps(_mm256_extracti128_si256::<1>(sorted))]
+        };
         fn mul(a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
         fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
         fn sum(a: __m256) -> f32 = {
@@ -79,13 +123,7 @@ impl Simd for Avx2 {
             }
             Self(()).transpose(pairs)
         };
-        fn gather_f16(rows: &Lanes, offset: usize) -> __m256 = {
-            let mut halves = [0u16; 8];
-            for (half, row) in halves.iter_mut().zip(rows) {
-                *half = row.add(offset).cast::<u16>().read_unaligned();
-            }
-            _mm256_cvtph_ps(_mm_loadu_si128(halves.as_ptr().cast()))
-        };
+        fn gather_f16(rows: &Lanes, offset: usize) -> __m256 = _mm256_cvtph_ps(gather_eight(rows, offset));
     }
 
     #[inline(always)]

@@ -138,6 +138,13 @@ fn from_minus_32<S: Simd>(simd: S, unit: S::Float, count: S::Float) -> S::Float 
     simd.mul_add(unit, count, simd.mul(unit, simd.float(-32.0)))
 }
 
+/// The units of a K-quant's scales and offsets, from the word that holds those of its scales and minimums.
+#[inline(always)]
+fn units_of<S: Simd>(simd: S, word: S::Int) -> [S::Float; 2] {
+    let [scale_unit, min_unit] = simd.split_f16(word);
+    [scale_unit, simd.mul(min_unit, simd.float(-1.0))]
+}
+
 /// `scale * (code - zero)`
 #[inline(always)]
 fn centred<S: Simd>(simd: S, scale: S::Float, zero: f32) -> Affine<S> {
@@ -152,10 +159,9 @@ fn looked_up<S: Simd>(simd: S, table: &[i8; 16], mut quads: [S::Int; 8]) -> [S::
     quads
 }
 
-/// The codes of Q5_0 and Q5_1: a word of fifth bits at `at`, then nibbles.
+/// The codes of Q5_0 and Q5_1, whose fifth bits are in one word.
 #[inline(always)]
-fn five_bit_codes<S: Simd>(simd: S, block: Block<'_>, at: usize) -> [S::Int; 8] {
-    let (fifth_bits, mut quads) = (block.words(simd, at)[0], block.nibbles(simd, at + 4));
+fn five_bit_codes<S: Simd>(simd: S, mut quads: [S::Int; 8], fifth_bits: S::Int) -> [S::Int; 8] {
     for (i, quad) in quads.iter_mut().enumerate() {
         let four = simd.and(simd.shift_right(fifth_bits, 4 * i), simd.int(15));
         // Four copies, 7 bits apart, bring bit `n` to bit 4 of byte `n`.
@@ -203,8 +209,8 @@ macro_rules! unrolled {
 /// Q4_K, and with `FIFTH` Q5_K.
 #[inline(always)]
 fn scaled_nibbles<S: Simd, C: Codes, const FIFTH: bool>(simd: S, block: Block<'_>, sink: &mut impl Sink<S>) {
-    let (scale_unit, offset_unit) = (block.half(simd, 0), simd.mul(block.half(simd, 2), simd.float(-1.0)));
-    let [_, scales, mins, nibbles] = block.words(simd, 0);
+    let [units, scales, mins, nibbles] = block.words(simd, 0);
+    let [scale_unit, offset_unit] = units_of(simd, units);
     let first_four = [byte_field(simd, scales, 0, 6, 0), byte_field(simd, mins, 0, 6, 0)];
     let last_four = [
         simd.or(byte_field(simd, nibbles, 0, 4, 0), byte_field(simd, scales, 6, 2, 4)),
@@ -256,18 +262,22 @@ formats! {
     }
 
     Q4_1: FourBit, |simd, block, sink| {
-        let affine = Affine { scale: block.half(simd, 0), offset: block.half(simd, 2) };
+        let [scale, offset] = simd.split_f16(block.words(simd, 0)[0]);
+        let affine = Affine { scale, offset };
         sink.take::<FourBit>(simd, &Group { quads: block.nibbles(simd, 4), halves: [affine; 2] });
     }
 
     Q5_0: FiveBit, |simd, block, sink| {
         let affine = centred(simd, block.half(simd, 0), 16.0);
-        sink.take::<FiveBit>(simd, &Group { quads: five_bit_codes(simd, block, 2), halves: [affine; 2] });
+        let quads = five_bit_codes(simd, block.nibbles(simd, 6), block.words(simd, 2)[0]);
+        sink.take::<FiveBit>(simd, &Group { quads, halves: [affine; 2] });
     }
 
     Q5_1: FiveBit, |simd, block, sink| {
-        let affine = Affine { scale: block.half(simd, 0), offset: block.half(simd, 2) };
-        sink.take::<FiveBit>(simd, &Group { quads: five_bit_codes(simd, block, 4), halves: [affine; 2] });
+        let [scale, offset] = simd.split_f16(block.words(simd, 0)[0]);
+        let affine = Affine { scale, offset };
+        let quads = five_bit_codes(simd, block.nibbles(simd, 8), block.words(simd, 0)[1]);
+        sink.take::<FiveBit>(simd, &Group { quads, halves: [affine; 2] });
     }
 
     Q8_0: Signed, |simd, block, sink| {
@@ -296,8 +306,8 @@ formats! {
     }
 
     IQ4_XS: Signed, |simd, block, sink| {
-        let unit = block.half(simd, 0);
         let [first, mut low, _, _] = block.words(simd, 0);
+        let [unit, _] = simd.split_f16(first);
         let mut high = simd.shift_right(first, 12);
         for group in 0..8 {
             let count = simd.convert(simd.or(simd.and(low, simd.int(15)), simd.and(high, simd.int(48))));
@@ -309,7 +319,7 @@ formats! {
     }
 
     Q2_K: Split, |simd, block, sink| {
-        let (scale_unit, offset_unit) = (block.half(simd, 80), simd.mul(block.half(simd, 82), simd.float(-1.0)));
+        let [scale_unit, offset_unit] = units_of(simd, block.words(simd, 68)[3]);
         let counts = block.words(simd, 0);
         for run in 0..2 {
             let words = block.eight_words(simd, 16 + 32 * run);

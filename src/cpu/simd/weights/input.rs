@@ -69,14 +69,22 @@ fn quantize(values: &[f32; GROUP]) -> InputGroup {
     let scale = f32::from_bits(largest) / 127.0;
     let inverse = if scale >= f32::MIN_POSITIVE { 127.0 / f32::from_bits(largest) } else { 0.0 };
 
+    let mut wide = [0i32; GROUP];
+    for (code, value) in wide.iter_mut().zip(values) {
+        *code = (value * inverse + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
+    }
+    // Seeing all three loops at once, the compiler vectorises none of them well.
+    std::hint::black_box(&mut wide);
     let mut codes = [0i8; GROUP];
+    for (code, wide) in codes.iter_mut().zip(wide) {
+        *code = wide as i8;
+    }
     let mut sums = [0i32; 2];
-    for (half, sum) in sums.iter_mut().enumerate() {
-        for i in 16 * half..16 * half + 16 {
-            let code = (values[i] * inverse + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
-            codes[i] = code as i8;
-            *sum = sum.wrapping_add(code);
+    for (sum, half) in sums.iter_mut().zip(wide.as_chunks::<16>().0) {
+        for code in std::hint::black_box(half) {
+            *sum = sum.wrapping_add(*code);
         }
+        std::hint::black_box(sum);
     }
     InputGroup {
         quads: bytemuck::cast(codes),

@@ -62,13 +62,18 @@ fn accumulate<S: Simd, C: Codes, const R: usize, const T: usize>(
             let mut partials = [[simd.int(0); R]; T];
             for step in 0..depth {
                 let quad = half * quads + pass * depth + step;
+                let mut codes = [simd.int(0); R];
+                for r in 0..R {
+                    codes[r] = weights[r].quads[quad];
+                }
                 for t in 0..T {
                     let input = simd.int(inputs[t].quads[quad]);
                     for r in 0..R {
-                        partials[t][r] = match C::SIGNED {
-                            true => simd.dot_signed(partials[t][r], weights[r].quads[quad], input),
-                            false => simd.dot(partials[t][r], weights[r].quads[quad], input),
+                        let partial = match C::SIGNED {
+                            true => simd.dot_signed(partials[t][r], codes[r], input),
+                            false => simd.dot(partials[t][r], codes[r], input),
                         };
+                        partials[t][r] = if T > 1 { simd.pin(partial) } else { partial };
                     }
                 }
             }
@@ -204,6 +209,10 @@ impl<C: Codes, const T: usize> Kernel for Tile<C, T> {
                     *token = &*input.add(t * input_stride + group);
                 }
                 accumulate::<S, C, 2, T>(simd, [&*first.add(group), &*second.add(group)], inputs, &mut totals);
+                if T > 2 {
+                    // The integer sums need the registers, so these are better off in memory.
+                    std::hint::black_box(&mut totals);
+                }
             }
             for (t, totals) in totals.iter().enumerate() {
                 simd.store(out.add(t * out_stride), totals[0]);

@@ -2,11 +2,15 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 mod float;
 mod formats;
 mod input;
 mod integer;
 mod multiply;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod rows;
 mod scalar;
 mod transposed;
@@ -126,7 +130,11 @@ impl Kernels {
         assert!(isa.is_supported(), "this CPU has no {}", isa.name());
         match isa {
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2 | Isa::Avx512 => &const { Self::new::<avx2::Avx2>() },
+            Isa::Avx2 => &const { Self::new::<avx2::Avx2>() },
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512 => &const { Self::new::<avx512::Avx512>() },
+            #[cfg(target_arch = "aarch64")]
+            Isa::Neon => &const { Self::new::<neon::Neon>() },
             _ => &const { Self::new::<scalar::Scalar>() },
         }
     }

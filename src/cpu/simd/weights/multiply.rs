@@ -151,15 +151,15 @@ impl Kernels {
         scratch: &mut Scratch,
         sums: &mut Sums,
     ) {
-        let deal = rows.streamed(2 * self.lanes);
+        let deal = if super::knob(8, 1) == 1 { rows.streamed(2 * self.lanes) } else { rows.adjacent(2 * self.lanes) };
         let (out, stride) = (sums.start(input.tokens, rows, &deal), deal.width * deal.rounds);
         for round in 0..deal.rounds {
             let lanes = [0, self.lanes].map(|first| rows.lanes(&deal, round, first, self.lanes));
             let ahead = [0, self.lanes].map(|first| rows.ahead(&deal, round, first, self.lanes));
             let mut results = [0.0; FEW_TOKENS * 2 * MAX_LANES];
-            for cols in column_runs(input.cols, 256) {
+            for cols in column_runs(input.cols, super::knob(9, 256)) {
                 let Range { start, end } = rows.byte_range(&cols);
-                let runs = [0, 1].map(|side| Run { rows: &lanes[side], ahead: &ahead[side], start, end });
+                let runs = [0, 1].map(|side| Run { rows: &lanes[side], ahead: if super::knob(7, 1) == 1 { &ahead[side] } else { null() }, start, end });
                 self.panel_products(kernels, runs, &cols, input, scratch, &mut results, deal.width, || {});
             }
             for (out, results) in out.chunks_exact_mut(stride).zip(results.chunks_exact(deal.width)) {
@@ -182,7 +182,7 @@ impl Kernels {
         let deal = rows.adjacent(2 * self.lanes);
         let (out, stride) = (sums.start(input.tokens, rows, &deal), deal.width * deal.rounds);
         let rows_per_tile = deal.width.div_ceil(input.tokens / kernels.tiles[0].0);
-        let mut steps = panel_steps(&deal, input.cols, PANEL_COLS).peekable();
+        let mut steps = panel_steps(&deal, input.cols, super::knob(10, PANEL_COLS)).peekable();
         while let Some((round, cols)) = steps.next() {
             let lanes = [0, self.lanes].map(|first| rows.lanes(&deal, round, first, self.lanes));
             let Range { start, end } = rows.byte_range(&cols);

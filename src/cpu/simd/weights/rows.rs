@@ -60,6 +60,7 @@ impl<'a> Rows<'a> {
     pub(super) fn streamed(&self, width: usize) -> Deal {
         let adjacent = self.adjacent(width);
         match self.list {
+            None if super::knob(11, 0) == 1 => adjacent,
             None => Deal { lane_step: adjacent.rounds, round_step: 1, streams: true, ..adjacent },
             Some(_) => adjacent,
         }

@@ -69,6 +69,10 @@ impl Simd for Scalar {
         f32::from_bits(a)
     }
 
+    fn split_f16(self, a: u32) -> [f32; 2] {
+        [a as u16, (a >> 16) as u16].map(|bits| f16::from_bits(bits).to_f32_const())
+    }
+
     fn mul(self, a: f32, b: f32) -> f32 {
         a * b
     }

@@ -54,9 +54,18 @@ pub trait Simd: Copy {
     /// Like [`dot`](Self::dot) for signed codes and plain sums. No input may be -128.
     fn dot_signed(self, sum: Self::Int, codes: Self::Int, inputs: Self::Int) -> Self::Int;
 
+    /// Returns `a`, which the compiler must have in a register at this point. Otherwise it reorders a tile's integer
+    /// sums until they no longer fit the registers.
+    #[inline(always)]
+    fn pin(self, a: Self::Int) -> Self::Int {
+        a
+    }
+
     fn float(self, value: f32) -> Self::Float;
     fn convert(self, a: Self::Int) -> Self::Float;
     fn reinterpret(self, a: Self::Int) -> Self::Float;
+    /// The half-precision numbers in the low and the high half of each lane.
+    fn split_f16(self, a: Self::Int) -> [Self::Float; 2];
     fn mul(self, a: Self::Float, b: Self::Float) -> Self::Float;
     /// `a * b + c`
     fn mul_add(self, a: Self::Float, b: Self::Float, c: Self::Float) -> Self::Float;

@@ -1,0 +1,94 @@
+//! Sixteen lanes with AVX-512 and VNNI.
+
+use super::avx2::gather_eight;
+use super::vector::{Kernel, Lanes, MAX_LANES, Simd, loads, operations};
+use std::arch::x86_64::*;
+
+#[derive(Clone, Copy)]
+pub struct Avx512(());
+
+impl Avx512 {
+    operations! {
+        // Transposes the 4 x 4 words in each 128-bit quarter.
+        fn transpose(rows: [__m512i; 4]) -> [__m512i; 4] = {
+            let [a, b, c, d] = rows;
+            let (low_ab, low_cd) = (_mm512_unpacklo_epi32(a, b), _mm512_unpacklo_epi32(c, d));
+            let (high_ab, high_cd) = (_mm512_unpackhi_epi32(a, b), _mm512_unpackhi_epi32(c, d));
+            [
+                _mm512_unpacklo_epi64(low_ab, low_cd),
+                _mm512_unpackhi_epi64(low_ab, low_cd),
+                _mm512_unpacklo_epi64(high_ab, high_cd),
+                _mm512_unpackhi_epi64(high_ab, high_cd),
+            ]
+        };
+    }
+}
+
+impl Simd for Avx512 {
+    const LANES: usize = 16;
+    /// VNNI wants unsigned codes, so the sign bit is flipped.
+    const SIGNED_BIAS: f32 = 128.0;
+    type Int = __m512i;
+    type Float = __m512;
+
+    #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+    unsafe fn run<K: Kernel>(args: &K::Args) {
+        // SAFETY: the caller's promise.
+        unsafe { K::run(Self(()), args) }
+    }
+
+    operations! {
+        fn int(value: u32) -> __m512i = _mm512_set1_epi32(value as i32);
+        fn and(a: __m512i, b: __m512i) -> __m512i = _mm512_and_si512(a, b);
+        fn or(a: __m512i, b: __m512i) -> __m512i = _mm512_or_si512(a, b);
+        fn shift_left(a: __m512i, bits: usize) -> __m512i = _mm512_sll_epi32(a, _mm_cvtsi32_si128(bits as i32));
+        fn shift_right(a: __m512i, bits: usize) -> __m512i = _mm512_srl_epi32(a, _mm_cvtsi32_si128(bits as i32));
+        fn add_int(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
+        fn mul_int(a: __m512i, b: __m512i) -> __m512i = _mm512_mullo_epi32(a, b);
+        fn look_up(table: &[i8; 16], bytes: __m512i) -> __m512i =
+            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), bytes);
+
+        fn dot(partial: __m512i, codes: __m512i, inputs: __m512i) -> __m512i =
+            _mm512_dpbusd_epi32(partial, codes, inputs);
+        fn dot_signed(sum: __m512i, codes: __m512i, inputs: __m512i) -> __m512i =
+            _mm512_dpbusd_epi32(sum, _mm512_xor_si512(codes, _mm512_set1_epi8(i8::MIN)), inputs);
+
+        fn float(value: f32) -> __m512 = _mm512_set1_ps(value);
+        fn convert(a: __m512i) -> __m512 = _mm512_cvtepi32_ps(a);
+        fn reinterpret(a: __m512i) -> __m512 = _mm512_castsi512_ps(a);
+        fn split_f16(a: __m512i) -> [__m512; 2] = {
+            let (low, high) = (_mm512_cvtepi32_epi16(a), _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(a)));
+            [_mm512_cvtph_ps(low), _mm512_cvtph_ps(high)]
+        };
+        fn mul(a: __m512, b: __m512) -> __m512 = _mm512_mul_ps(a, b);
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
+        fn sum(a: __m512) -> f32 = _mm512_reduce_add_ps(a);
+    }
+
+    loads! {
+        fn load_f16(from: *const u16) -> __m512 = _mm512_cvtph_ps(_mm256_loadu_si256(from.cast()));
+        fn load_bf16(from: *const u16) -> __m512 =
+            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))));
+        fn load_i8(from: *const i8) -> __m512 = _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())));
+        fn gather_words(rows: &Lanes, offset: usize) -> [__m512i; 4] = {
+            let mut fours = [_mm512_setzero_si512(); 4];
+            for (lane, four) in fours.iter_mut().enumerate() {
+                let low = _mm256_loadu2_m128i(rows[lane + 4].add(offset).cast(), rows[lane].add(offset).cast());
+                let high = _mm256_loadu2_m128i(rows[lane + 12].add(offset).cast(), rows[lane + 8].add(offset).cast());
+                *four = _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high);
+            }
+            Self(()).transpose(fours)
+        };
+        fn gather_f16(rows: &Lanes, offset: usize) -> __m512 =
+            _mm512_cvtph_ps(_mm256_setr_m128i(gather_eight(rows, offset), gather_eight(&rows[8..], offset)));
+    }
+
+    #[inline(always)]
+    fn scatter_words(self, words: [__m512i; 4], rows: &mut [[i8; 16]; MAX_LANES]) {
+        for (lane, four) in self.transpose(words).into_iter().enumerate() {
+            // SAFETY: both types are 64 bytes for which any bits are valid.
+            let four = unsafe { std::mem::transmute::<__m512i, [[i8; 16]; 4]>(four) };
+            [rows[lane], rows[lane + 4], rows[lane + 8], rows[lane + 12]] = four;
+        }
+    }
+}
