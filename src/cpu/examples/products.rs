@@ -43,11 +43,14 @@ struct Case {
 
 impl Case {
     fn parse(text: &str, rng: &mut Rng) -> Option<Self> {
-        let (kind, dtype, rows, cols, tokens) = match text.split([':', 'x']).collect::<Vec<_>>()[..] {
+        let (kind, dtype, rows, cols, tokens) = match text.split(':').collect::<Vec<_>>()[..] {
             ["read"] => (Kind::Read, "q4_0", NEURONS, WIDTH, "1"),
             ["dense", dtype, tokens] => (Kind::Dense, dtype, NEURONS, WIDTH, tokens),
             ["sparse", dtype, tokens] => (Kind::Sparse, dtype, NEURONS, WIDTH, tokens),
-            [dtype, rows, cols, tokens] => (Kind::Matrix, dtype, rows.parse().ok()?, cols.parse().ok()?, tokens),
+            [dtype, shape, tokens] => {
+                let (rows, cols) = shape.split_once('x')?;
+                (Kind::Matrix, dtype, rows.parse().ok()?, cols.parse().ok()?, tokens)
+            }
             _ => return None,
         };
         let (dtype, tokens): (_, usize) = (DType::from_name(dtype)?, tokens.parse().ok()?);
@@ -116,6 +119,9 @@ fn main() {
             (blocks.repeat(BYTES / blocks.len()), 0)
         });
     }
+    let file = hearth_base::sys::Mapping::open("/root/.cache/hearth/models/7b.dense.gguf".as_ref()).unwrap();
+    file.populate(200 << 20..1200 << 20);
+    let mut file_cursor = 0; // KNOB
     let mut workspace = Workspace::default();
     Pool::default().enter(threads, |team| {
         for _ in 0..TURNS {
@@ -126,9 +132,13 @@ fn main() {
                         .store(v.parse().unwrap(), std::sync::atomic::Ordering::Relaxed);
                 } // KNOB
                 let (weights, cursor) = weights.get_mut(&case.dtype).expect("made above");
+                let weights: &[u8] = if name.contains("@file") { &file[200 << 20..1200 << 20] } else { weights };
+                let cursor = if name.contains("@file") { &mut file_cursor } else { cursor }; // KNOB
                 let (start, mut calls, mut bytes) = (Instant::now(), 0, 0);
                 while start.elapsed() < TURN {
-                    if name.contains("@hot") { *cursor = 0; } // KNOB
+                    if name.contains("@hot") {
+                        *cursor = 0;
+                    } // KNOB
                     bytes += case.call(team, &mut workspace, weights, cursor);
                     calls += 1;
                 }

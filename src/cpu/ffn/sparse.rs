@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 const LEAST_BATCH: usize = 6;
 /// One token's neurons are cut into at most this many shares, whatever the team's size: the order of the additions
 /// depends on the cut.
-const SHARES: usize = 32;
+const SHARES: usize = 16;
 const LEAST_SHARE: usize = 32;
 
 /// The sum over the selected neurons `j` of `h[j] * down_t[j]`, with `h` as in [`DenseFfn`](super::DenseFfn).
@@ -83,7 +83,7 @@ impl Pass<'_> {
         selected.reserve(down_t.rows);
         selected.extend(self.selection.iter(token).map(|neuron| neuron as u32));
         let share = selected.len().div_ceil(knob(6, SHARES)).max(LEAST_SHARE).next_multiple_of(8);
-        let shares = &mut grown(shares, SHARES * out.len())[..selected.len().div_ceil(share) * out.len()];
+        let shares = &mut grown(shares, 2 * SHARES * out.len())[..selected.len().div_ceil(share) * out.len()];
         let bytes = AtomicU64::new(0);
         team.each_with(Chunks::new(shares, out.len()), self.workers, |task, sum, worker| {
             let selected = &selected[task * share..selected.len().min((task + 1) * share)];

@@ -60,7 +60,7 @@ fn the_largest_codes_do_not_overflow() {
             scales.iter().for_each(|&at| block[at] = rng.u8(0x20..0x28));
             block
         });
-        let weights = Weights::new(dtype, dtype.block_len(), &blocks.concat());
+        let weights = Weights::new(dtype, 512, &blocks.map(|block| block.repeat(512 / dtype.block_len())).concat());
         for tokens in [1, 2, 11] {
             let x: Vec<f32> = (0..tokens * weights.cols).map(|i| [1.0, -1.0][i / weights.cols % 2]).collect();
             check(&mut machines, &weights, &x, 2e-5);

@@ -90,3 +90,10 @@ impl Machines {
         self.workspaces.iter_mut().map(on_one_set).collect()
     }
 }
+
+/// An emulator that lacked the instruction set would otherwise pass on the scalar kernels alone.
+#[test]
+fn the_instruction_set_under_test_is_available() {
+    let wanted = std::env::var("HEARTH_TEST_ISA").unwrap_or_else(|_| Isa::chosen().name().into());
+    assert!(Isa::supported().any(|isa| isa.name() == wanted), "this CPU has no {wanted}");
+}

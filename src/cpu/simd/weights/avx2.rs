@@ -43,6 +43,56 @@ pub unsafe fn gather_eight(rows: &[*const u8], offset: usize) -> __m128i {
     halves
 }
 
+/// Like [`gather_eight`] in half the operations: row `i` is read from `2 * i` bytes earlier, and blended in.
+///
+/// # Safety
+/// The 16 bytes on either side of `offset` must be readable.
+#[inline]
+#[target_feature(enable = "avx2")]
+pub unsafe fn gather_eight_inner(rows: &[*const u8], offset: usize) -> __m128i {
+    // SAFETY: the caller's promise.
+    let mut halves = unsafe { _mm_loadu_si128(rows[0].add(offset).cast()) };
+    macro_rules! blend {
+        ($($lane:literal)+) => {$(
+            // SAFETY: the caller's promise.
+            unsafe {
+                asm!(
+                    "vpblendw {halves}, {halves}, xmmword ptr [{row} + {offset} - {back}], {mask}",
+                    halves = inout(xmm_reg) halves,
+                    row = in(reg) rows[$lane],
+                    offset = in(reg) offset,
+                    back = const 2 * $lane,
+                    mask = const 1 << $lane,
+                    options(pure, readonly, nostack, preserves_flags),
+                );
+            }
+        )+};
+    }
+    blend!(1 2 3 4 5 6 7);
+    halves
+}
+
+/// The first 16 bits of eight consecutive blocks of `len` bytes. As `len` is 2 more than a multiple of 16, block `i`'s
+/// are word `i` of a load at `i * (len - 2)`, so blends gather them.
+///
+/// # Safety
+/// The blocks must be readable.
+#[inline(always)]
+pub unsafe fn gather_eight_leading(first: *const u8, len: usize) -> __m128i {
+    // SAFETY: the loads end within the eighth block, and only kernels for AVX2 or more come here.
+    unsafe {
+        let mut pairs = [_mm256_setzero_si256(); 4];
+        for (i, pair) in pairs.iter_mut().enumerate() {
+            let even = first.add(2 * i * (len - 2));
+            *pair = _mm256_loadu2_m128i(even.add(len - 2).cast(), even.cast());
+        }
+        let [a, b, c, d] = pairs;
+        let (low, high) = (pin(_mm256_blend_epi32::<0x22>(a, b)), pin(_mm256_blend_epi32::<0x88>(c, d)));
+        let all = pin(_mm256_blend_epi32::<0xcc>(low, high));
+        _mm_blend_epi16::<0xaa>(_mm256_castsi256_si128(all), _mm256_extracti128_si256::<1>(all))
+    }
+}
+
 impl Avx2 {
     operations! {
         // Transposes the 4 x 4 words in each 128-bit half.
@@ -102,6 +152,7 @@ impl Simd for Avx2 {
             let sorted = _mm256_permute4x64_epi64::<0xd8>(_mm256_shuffle_epi8(a, _mm256_broadcastsi128_si256(lows_first)));
             [_mm256_cvtph_ps(_mm256_castsi256_si128(sorted)), _mm256_cvtph_ps(_mm256_extracti128_si256::<1>(sorted))]
         };
+        fn add(a: __m256, b: __m256) -> __m256 = _mm256_add_ps(a, b);
         fn mul(a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
         fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
         fn sum(a: __m256) -> f32 = {
@@ -124,6 +175,9 @@ impl Simd for Avx2 {
             Self(()).transpose(pairs)
         };
         fn gather_f16(rows: &Lanes, offset: usize) -> __m256 = _mm256_cvtph_ps(gather_eight(rows, offset));
+        fn gather_inner_f16(rows: &Lanes, offset: usize) -> __m256 = _mm256_cvtph_ps(gather_eight_inner(rows, offset));
+        fn gather_leading_f16(blocks: &Lanes, len: usize) -> __m256 =
+            _mm256_cvtph_ps(gather_eight_leading(blocks[0], len));
     }
 
     #[inline(always)]

@@ -1,6 +1,6 @@
 //! Sixteen lanes with AVX-512 and VNNI.
 
-use super::avx2::gather_eight;
+use super::avx2::{gather_eight, gather_eight_leading};
 use super::vector::{Kernel, Lanes, MAX_LANES, Simd, loads, operations};
 use std::arch::x86_64::*;
 
@@ -60,6 +60,7 @@ impl Simd for Avx512 {
             let (low, high) = (_mm512_cvtepi32_epi16(a), _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(a)));
             [_mm512_cvtph_ps(low), _mm512_cvtph_ps(high)]
         };
+        fn add(a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
         fn mul(a: __m512, b: __m512) -> __m512 = _mm512_mul_ps(a, b);
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
         fn sum(a: __m512) -> f32 = _mm512_reduce_add_ps(a);
@@ -81,6 +82,10 @@ impl Simd for Avx512 {
         };
         fn gather_f16(rows: &Lanes, offset: usize) -> __m512 =
             _mm512_cvtph_ps(_mm256_setr_m128i(gather_eight(rows, offset), gather_eight(&rows[8..], offset)));
+        fn gather_leading_f16(blocks: &Lanes, len: usize) -> __m512 = {
+            let (low, high) = (gather_eight_leading(blocks[0], len), gather_eight_leading(blocks[8], len));
+            _mm512_cvtph_ps(_mm256_setr_m128i(low, high))
+        };
     }
 
     #[inline(always)]

@@ -65,18 +65,29 @@ pub trait Sink<S: Simd> {
 
 pub trait Format {
     const DTYPE: DType;
+    /// Whether a block is read from front to back, which is what hardware prefetchers can follow.
+    const IN_ORDER: bool = Self::DTYPE.block_len() == 32 || matches!(Self::DTYPE, DType::Q4_K | DType::IQ4_XS);
     type Codes: Codes;
 
     /// Gives `sink` every group of the block.
     fn unpack<S: Simd>(simd: S, block: Block<'_>, sink: &mut impl Sink<S>);
 }
 
-/// The same block of each lane's row. Its bounds checks are on constants, and compile to nothing.
+/// A block in each lane. Its bounds checks are on constants, and compile to nothing.
 #[derive(Clone, Copy)]
 pub struct Block<'a> {
     rows: &'a Lanes,
     start: usize,
     len: usize,
+    place: Place,
+}
+
+/// What else is readable around the blocks, which decides how cheaply their leading scales can be gathered.
+#[derive(Clone, Copy)]
+enum Place {
+    Anywhere,
+    Later,
+    Consecutive,
 }
 
 impl<'a> Block<'a> {
@@ -84,7 +95,21 @@ impl<'a> Block<'a> {
     /// Every row must have `len` readable bytes from `start` on.
     #[inline(always)]
     pub unsafe fn new(rows: &'a Lanes, start: usize, len: usize) -> Self {
-        Self { rows, start, len }
+        Self { rows, start, len, place: Place::Anywhere }
+    }
+
+    /// # Safety
+    /// As for [`new`](Self::new), and the 16 bytes before each block must be readable too.
+    #[inline(always)]
+    pub unsafe fn later(rows: &'a Lanes, start: usize, len: usize) -> Self {
+        Self { rows, start, len, place: Place::Later }
+    }
+
+    /// # Safety
+    /// Each lane's block must be readable, and follow the one before it.
+    #[inline(always)]
+    pub unsafe fn consecutive(blocks: &'a Lanes, len: usize) -> Self {
+        Self { rows: blocks, start: 0, len, place: Place::Consecutive }
     }
 
     #[inline(always)]
@@ -104,7 +129,13 @@ impl<'a> Block<'a> {
     fn half<S: Simd>(self, simd: S, at: usize) -> S::Float {
         assert!(at + 2 <= self.len);
         // SAFETY: the bytes lie within the block.
-        unsafe { simd.gather_f16(self.rows, self.start + at) }
+        unsafe {
+            match self.place {
+                Place::Later if at == 0 && self.len >= 16 => simd.gather_inner_f16(self.rows, self.start),
+                Place::Consecutive if at == 0 && self.len % 16 == 2 => simd.gather_leading_f16(self.rows, self.len),
+                _ => simd.gather_f16(self.rows, self.start + at),
+            }
+        }
     }
 
     /// 32 codes from 16 bytes: the low nibbles, then the high ones.
@@ -194,16 +225,6 @@ fn topped<S: Simd>(
         *quad = simd.or(*quad, byte_field(simd, *high, plane * bits, bits, low_bits));
     }
     quads
-}
-
-/// Runs a body once for each value. The compiler will not unroll loops this large, and their shifts must be constant.
-macro_rules! unrolled {
-    (for $index:ident in [$($value:literal),+] $body:block) => {
-        $({
-            let $index: usize = $value;
-            $body
-        })+
-    };
 }
 
 /// Q4_K, and with `FIFTH` Q5_K.

@@ -1,6 +1,7 @@
 //! Activations as the kernels take them: as floats, and as bytes for weights that are quantized.
 
 use super::vector::{Kernel, Simd};
+use std::hint::black_box;
 use std::ops::Range;
 
 /// Weights or activations that share a scale.
@@ -23,6 +24,7 @@ pub struct InputGroup {
 pub struct Input<'a> {
     pub floats: &'a [f32],
     pub groups: &'a [InputGroup],
+
     pub cols: usize,
     pub tokens: usize,
 }
@@ -41,23 +43,22 @@ pub struct QuantizeArgs {
     pub count: usize,
 }
 
-/// Plain arithmetic that the compiler vectorises, so every instruction set rounds alike.
 pub struct Quantize;
 
 impl Kernel for Quantize {
     type Args = QuantizeArgs;
 
     #[inline(always)]
-    unsafe fn run<S: Simd>(_: S, args: &QuantizeArgs) {
+    unsafe fn run<S: Simd>(simd: S, args: &QuantizeArgs) {
         for index in 0..args.count {
             // SAFETY: both arrays have `count` elements.
-            unsafe { *args.groups.add(index) = quantize(&*args.values.add(index)) };
+            unsafe { *args.groups.add(index) = quantize(simd, &*args.values.add(index)) };
         }
     }
 }
 
 #[inline(always)]
-fn quantize(values: &[f32; GROUP]) -> InputGroup {
+fn quantize<S: Simd>(simd: S, values: &[f32; GROUP]) -> InputGroup {
     /// Adding this leaves a small number's nearest integer in the low bits.
     const ROUNDER: f32 = (3 << 22) as f32;
 
@@ -69,27 +70,27 @@ fn quantize(values: &[f32; GROUP]) -> InputGroup {
     let scale = f32::from_bits(largest) / 127.0;
     let inverse = if scale >= f32::MIN_POSITIVE { 127.0 / f32::from_bits(largest) } else { 0.0 };
 
-    let mut wide = [0i32; GROUP];
-    for (code, value) in wide.iter_mut().zip(values) {
-        *code = (value * inverse + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
-    }
-    // Seeing all three loops at once, the compiler vectorises none of them well.
-    std::hint::black_box(&mut wide);
-    let mut codes = [0i8; GROUP];
-    for (code, wide) in codes.iter_mut().zip(wide) {
-        *code = wide as i8;
-    }
-    let mut sums = [0i32; 2];
-    for (sum, half) in sums.iter_mut().zip(wide.as_chunks::<16>().0) {
-        for code in std::hint::black_box(half) {
-            *sum = sum.wrapping_add(*code);
+    let (mut rounded, mut half_sums) = ([0.0; GROUP], [0.0; 2]);
+    for (half, sum) in half_sums.iter_mut().enumerate() {
+        let mut total = simd.float(0.0);
+        for col in (16 * half..16 * half + 16).step_by(S::LANES) {
+            // SAFETY: a vector is at most half a group.
+            let shifted = unsafe {
+                let shifted =
+                    simd.mul_add(simd.load(values.as_ptr().add(col)), simd.float(inverse), simd.float(ROUNDER));
+                simd.store(rounded.as_mut_ptr().add(col), shifted);
+                shifted
+            };
+            total = simd.add(total, simd.add(shifted, simd.float(-ROUNDER)));
         }
-        std::hint::black_box(sum);
+        *sum = simd.sum(total);
     }
-    InputGroup {
-        quads: bytemuck::cast(codes),
-        scale,
-        sum: scale * sums[0].wrapping_add(sums[1]) as f32,
-        half_sums: [scale * sums[0] as f32, scale * sums[1] as f32],
+    let mut codes = [0u8; GROUP];
+    // The compiler vectorises this well only as a loop over memory.
+    for (code, rounded) in codes.iter_mut().zip(black_box(&rounded)) {
+        *code = rounded.to_bits() as u8;
     }
+    let [first, second] = half_sums;
+    let (sum, half_sums) = (scale * (first + second), [scale * first, scale * second]);
+    InputGroup { quads: bytemuck::cast(codes), scale, sum, half_sums }
 }

@@ -24,22 +24,47 @@ pub struct Run {
 #[inline(always)]
 unsafe fn walk<S: Simd, F: Format>(simd: S, run: Run, sink: &mut impl Sink<S>) {
     let bytes = F::DTYPE.block_bytes();
-    // Prefetches cover 256 weights at a time. Small blocks take turns to issue them, which avoids bursts.
-    let turns = 256 / F::DTYPE.block_len();
     // SAFETY: the caller's promise.
     let (rows, ahead) = unsafe { (*run.rows, run.ahead.as_ref()) };
-    let (mut start, mut turn) = (run.start, 0);
-    while start < run.end {
-        if let Some(ahead) = ahead {
-            let lanes = S::LANES.div_ceil(turns);
-            for lane in 0..lanes {
-                let row = ahead[(turn * lanes + lane) % S::LANES];
-                prefetch_run(row.wrapping_add(start - turn * bytes), turns * bytes);
+    let mut start = run.start;
+    if F::DTYPE.block_len() > GROUP {
+        while start < run.end {
+            for row in ahead.map_or(&[][..], |ahead| &ahead[..S::LANES]) {
+                prefetch_run(row.wrapping_add(start), bytes);
             }
-            turn = (turn + 1) % turns;
+            // SAFETY: the block lies within the run.
+            F::unpack(simd, unsafe { Block::new(&rows, start, bytes) }, sink);
+            start += bytes;
         }
-        // SAFETY: the block lies within the run.
-        F::unpack(simd, unsafe { Block::new(&rows, start, bytes) }, sink);
+        return;
+    }
+
+    // Small blocks spend a tenth of their instructions on the loop, so each case has one of its own.
+    if start == 0 && run.end > 0 {
+        // SAFETY: as above.
+        F::unpack(simd, unsafe { Block::new(&rows, 0, bytes) }, sink);
+        start = bytes;
+    }
+    if let Some(ahead) = ahead {
+        // The rows ahead are fetched one after another, as fast as all the lanes together read.
+        let share = ((run.end - run.start) / bytes).div_ceil(S::LANES) * bytes;
+        for row in &ahead[..S::LANES] {
+            let (mut next, end) = (row.wrapping_add(run.start), run.end.min(start + share));
+            
+            while start < end {
+                prefetch_run(next, S::LANES * bytes);
+                next = next.wrapping_add(S::LANES * bytes);
+                // SAFETY: as above, and it is not the first of its row.
+                F::unpack(simd, unsafe { Block::later(&rows, start, bytes) }, sink);
+                start += bytes;
+            }
+            // What a short last share leaves out.
+            prefetch_run(next, (row.addr() + run.end).saturating_sub(next.addr()));
+        }
+    }
+    while start < run.end {
+        // SAFETY: as above.
+        F::unpack(simd, unsafe { Block::later(&rows, start, bytes) }, sink);
         start += bytes;
     }
 }
@@ -47,7 +72,6 @@ unsafe fn walk<S: Simd, F: Format>(simd: S, run: Run, sink: &mut impl Sink<S>) {
 /// Adds the products of `R` groups of weights and `T` groups of inputs to `totals`. This is the inner loop of both
 /// generation and prompts, so a token's result has the same bits in either.
 #[inline(always)]
-#[allow(clippy::needless_range_loop)]
 fn accumulate<S: Simd, C: Codes, const R: usize, const T: usize>(
     simd: S,
     weights: [&Group<S>; R],
@@ -56,46 +80,75 @@ fn accumulate<S: Simd, C: Codes, const R: usize, const T: usize>(
 ) {
     let quads = 8 / C::SCALES;
     let depth = if S::NARROW_DOT { C::DEPTH } else { quads };
-    for half in 0..C::SCALES {
-        let mut sums = [[simd.int(0); R]; T];
-        for pass in 0..quads / depth {
-            let mut partials = [[simd.int(0); R]; T];
-            for step in 0..depth {
-                let quad = half * quads + pass * depth + step;
-                let mut codes = [simd.int(0); R];
-                for r in 0..R {
-                    codes[r] = weights[r].quads[quad];
-                }
-                for t in 0..T {
-                    let input = simd.int(inputs[t].quads[quad]);
-                    for r in 0..R {
-                        let partial = match C::SIGNED {
-                            true => simd.dot_signed(partials[t][r], codes[r], input),
-                            false => simd.dot(partials[t][r], codes[r], input),
-                        };
-                        partials[t][r] = if T > 1 { simd.pin(partial) } else { partial };
+    unrolled!(for half in [0, 1] {
+        if half < C::SCALES {
+            let (mut sums, mut partials) = ([[simd.int(0); R]; T], [[simd.int(0); R]; T]);
+            unrolled!(for step in [0, 1, 2, 3, 4, 5, 6, 7] {
+                if step < quads {
+                    add_quad::<S, C, R, T>(simd, weights, inputs, half * quads + step, &mut partials);
+                    if (step + 1).is_multiple_of(depth) {
+                        drain::<S, C>(simd, partials.as_flattened_mut(), sums.as_flattened_mut());
                     }
                 }
-            }
-            for t in 0..T {
-                for r in 0..R {
-                    let partial = if C::SIGNED { partials[t][r] } else { simd.widen(partials[t][r]) };
-                    sums[t][r] = simd.add_int(sums[t][r], partial);
-                }
-            }
+            });
+            add_scaled::<S, C, R, T>(simd, weights, inputs, half, &sums, totals);
         }
-        for t in 0..T {
-            let input_sum = simd.float(if C::SCALES == 1 { inputs[t].sum } else { inputs[t].half_sums[half] });
-            for r in 0..R {
-                let (affine, total) = (&weights[r].halves[half], &mut totals[t][r]);
-                if !C::SIGNED {
-                    *total = simd.mul_add(affine.offset, input_sum, *total);
-                } else if S::SIGNED_BIAS != 0.0 {
-                    *total = simd.mul_add(simd.mul(affine.scale, simd.float(-S::SIGNED_BIAS)), input_sum, *total);
-                }
-                let scale = simd.mul(affine.scale, simd.float(inputs[t].scale));
-                *total = simd.mul_add(simd.convert(sums[t][r]), scale, *total);
+    });
+}
+
+#[inline(always)]
+fn add_quad<S: Simd, C: Codes, const R: usize, const T: usize>(
+    simd: S,
+    weights: [&Group<S>; R],
+    inputs: [&InputGroup; T],
+    quad: usize,
+    partials: &mut [[S::Int; R]; T],
+) {
+    let mut codes = [simd.int(0); R];
+    for r in 0..R {
+        codes[r] = weights[r].quads[quad];
+    }
+    for t in 0..T {
+        let input = simd.int(inputs[t].quads[quad]);
+        for r in 0..R {
+            let partial = match C::SIGNED {
+                true => simd.dot_signed(partials[t][r], codes[r], input),
+                false => simd.dot(partials[t][r], codes[r], input),
+            };
+            partials[t][r] = if T > 1 { simd.pin(partial) } else { partial };
+        }
+    }
+}
+
+/// Moves partial sums to full ones.
+#[inline(always)]
+fn drain<S: Simd, C: Codes>(simd: S, partials: &mut [S::Int], sums: &mut [S::Int]) {
+    for (partial, sum) in partials.iter_mut().zip(sums) {
+        *sum = simd.add_int(*sum, if C::SIGNED { *partial } else { simd.widen(*partial) });
+        *partial = simd.int(0);
+    }
+}
+
+#[inline(always)]
+fn add_scaled<S: Simd, C: Codes, const R: usize, const T: usize>(
+    simd: S,
+    weights: [&Group<S>; R],
+    inputs: [&InputGroup; T],
+    half: usize,
+    sums: &[[S::Int; R]; T],
+    totals: &mut [[S::Float; R]; T],
+) {
+    for t in 0..T {
+        let input_sum = simd.float(if C::SCALES == 1 { inputs[t].sum } else { inputs[t].half_sums[half] });
+        for r in 0..R {
+            let (affine, total) = (&weights[r].halves[half], &mut totals[t][r]);
+            if !C::SIGNED {
+                *total = simd.mul_add(affine.offset, input_sum, *total);
+            } else if S::SIGNED_BIAS != 0.0 {
+                *total = simd.mul_add(simd.mul(affine.scale, simd.float(-S::SIGNED_BIAS)), input_sum, *total);
             }
+            let scale = simd.mul(affine.scale, simd.float(inputs[t].scale));
+            *total = simd.mul_add(simd.convert(sums[t][r]), scale, *total);
         }
     }
 }
@@ -284,7 +337,7 @@ impl Kernel for AddRows {
                             let codes = simd.load_i8(rows.codes[lane].as_ptr().add(col));
                             total = simd.mul_add(codes, simd.float(rows.scales[lane]), total);
                         }
-                        simd.store(out, simd.mul_add(simd.float(offset), simd.float(1.0), total));
+                        simd.store(out, simd.add(simd.float(offset), total));
                     }
                 }
             }

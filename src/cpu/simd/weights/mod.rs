@@ -1,5 +1,16 @@
 //! Every product with a weight matrix, on one thread. `docs/kernels.md` explains the design.
 
+/// Runs a body once for each value. The compiler will not unroll loops this large, and their shifts must be constant.
+macro_rules! unrolled {
+    (for $index:ident in [$($value:literal),+] $body:block) => {
+        $({
+            let $index: usize = $value;
+            $body
+        })+
+    };
+}
+
+mod along;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
@@ -22,12 +33,14 @@ pub use rows::Rows;
 pub use transposed::{SPAN, SpanSums, Terms};
 
 use crate::Isa;
+use along::*;
 use bytemuck::Pod;
 use float::*;
 use formats::{Codes, Format};
 use hearth_base::quant::DType;
 use input::{Quantize, QuantizeArgs};
 use integer::*;
+use rows::Prefetch;
 use vector::Simd;
 
 /// A [`vector::Kernel`] compiled for one instruction set.
@@ -37,6 +50,7 @@ type Entry<Args> = unsafe fn(&Args);
 pub struct Kernels {
     lanes: usize,
     quantize: Entry<QuantizeArgs>,
+
     integer: [IntegerKernels; 13],
     /// For F32, F16 and BF16.
     float: [FloatKernels; 3],
@@ -51,10 +65,17 @@ pub struct Kernels {
 struct IntegerKernels {
     dtype: DType,
     scales: usize,
+    prefetch: Prefetch,
     dot: Entry<DotArgs>,
     unpack: Entry<UnpackArgs>,
     /// With the tokens that each takes, most first.
     tiles: [(usize, Entry<TileArgs>); 3],
+    along: Option<AlongKernels>,
+}
+
+struct AlongKernels {
+    add: Entry<AlongAddArgs>,
+    unstripe: Entry<UnstripeArgs>,
 }
 
 struct FloatKernels {
@@ -69,6 +90,7 @@ impl IntegerKernels {
         Self {
             dtype: F::DTYPE,
             scales: F::Codes::SCALES,
+            prefetch: if F::IN_ORDER { Prefetch::Gaps } else { Prefetch::Always },
             dot: S::run::<Dot<F>>,
             unpack: S::run::<Unpack<F>>,
             tiles: [
@@ -76,7 +98,14 @@ impl IntegerKernels {
                 (2, S::run::<Tile<F::Codes, 2>>),
                 (1, S::run::<Tile<F::Codes, 1>>),
             ],
+            along: None,
         }
+    }
+
+    const fn with_along<S: Simd, F: Format>() -> Self {
+        const { assert!(F::DTYPE.block_len() == GROUP) };
+        let along = AlongKernels { add: S::run::<AlongAdd<F>>, unstripe: S::run::<Unstripe<F::Codes>> };
+        Self { along: Some(along), ..Self::new::<S, F>() }
     }
 }
 
@@ -95,11 +124,12 @@ impl Kernels {
         Self {
             lanes: S::LANES,
             quantize: S::run::<Quantize>,
+
             integer: [
-                IntegerKernels::new::<S, formats::Q4_0>(),
+                IntegerKernels::with_along::<S, formats::Q4_0>(),
                 IntegerKernels::new::<S, formats::Q4_K>(),
                 IntegerKernels::new::<S, formats::Q6_K>(),
-                IntegerKernels::new::<S, formats::Q8_0>(),
+                IntegerKernels::with_along::<S, formats::Q8_0>(),
                 IntegerKernels::new::<S, formats::Q5_K>(),
                 IntegerKernels::new::<S, formats::Q4_1>(),
                 IntegerKernels::new::<S, formats::Q5_0>(),

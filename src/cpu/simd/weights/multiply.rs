@@ -2,7 +2,7 @@
 
 use super::float::{DOT_TOKENS, FloatDotArgs, FloatRows, FloatTileArgs, InterleaveArgs, WidenArgs};
 use super::integer::{DotArgs, GROUP_BYTES, Run, TileArgs, UnpackArgs};
-use super::rows::Deal;
+use super::rows::{Deal, Prefetch};
 use super::vector::{Lanes, MAX_LANES, prefetch_run};
 use super::{Aligned, Entry, GROUP, Input, IntegerKernels, Kernels, Rows, Scratch};
 use hearth_base::quant::dequantize_row;
@@ -92,7 +92,7 @@ impl Kernels {
     fn integer_dots(&self, kernels: &IntegerKernels, rows: &Rows<'_>, input: &Input<'_>, sums: &mut Sums) {
         let deal = rows.streamed(self.lanes);
         let out = sums.start(1, rows, &deal);
-        rows.each_round(&deal, |round, lanes, ahead| {
+        rows.each_round(&deal, kernels.prefetch, |round, lanes, ahead| {
             let mut results = [0.0; MAX_LANES];
             let run = Run { rows: lanes, ahead, start: 0, end: rows.row_bytes };
             // SAFETY: the run is whole rows, and the input has as many columns.
@@ -159,7 +159,10 @@ impl Kernels {
             let mut results = [0.0; FEW_TOKENS * 2 * MAX_LANES];
             for cols in column_runs(input.cols, super::knob(9, 256)) {
                 let Range { start, end } = rows.byte_range(&cols);
-                let runs = [0, 1].map(|side| Run { rows: &lanes[side], ahead: if super::knob(7, 1) == 1 { &ahead[side] } else { null() }, start, end });
+                let runs = [0, 1].map(|side| Run { rows: &lanes[side], ahead: if super::knob(7, 1) == 1 { &ahead[side] } else { null() },
+                    start,
+                    end,
+                });
                 self.panel_products(kernels, runs, &cols, input, scratch, &mut results, deal.width, || {});
             }
             for (out, results) in out.chunks_exact_mut(stride).zip(results.chunks_exact(deal.width)) {
@@ -198,7 +201,7 @@ impl Kernels {
         let (width, dot) = direct.unwrap_or(&self.float[0]).dots[usize::from(input.tokens > 1)];
         let deal = rows.streamed(width);
         let (out, stride) = (sums.start(input.tokens, rows, &deal), deal.width * deal.rounds);
-        rows.each_round(&deal, |round, lanes, ahead| {
+        rows.each_round(&deal, Prefetch::Gaps, |round, lanes, ahead| {
             let decoded: Lanes;
             let mut weights = FloatRows { rows: lanes, ahead, cols };
             if direct.is_none() {

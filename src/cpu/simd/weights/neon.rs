@@ -69,6 +69,7 @@ impl Simd for Neon {
         fn reinterpret(a: uint32x4_t) -> float32x4_t = vreinterpretq_f32_u32(a);
         fn split_f16(a: uint32x4_t) -> [float32x4_t; 2] =
             [Self(()).widen_f16(vmovn_u32(a)), Self(()).widen_f16(vshrn_n_u32::<16>(a))];
+        fn add(a: float32x4_t, b: float32x4_t) -> float32x4_t = vaddq_f32(a, b);
         fn mul(a: float32x4_t, b: float32x4_t) -> float32x4_t = vmulq_f32(a, b);
         fn mul_add(a: float32x4_t, b: float32x4_t, c: float32x4_t) -> float32x4_t = vfmaq_f32(c, a, b);
         fn sum(a: float32x4_t) -> f32 = vaddvq_f32(a);

@@ -9,6 +9,8 @@ use std::ops::Range;
 pub struct Rows<'a> {
     pub(super) matrix: Matrix<'a>,
     pub(super) row_bytes: usize,
+    /// The logarithm of a block's length, which spares inner loops a division, and its bytes.
+    block: (u32, usize),
     list: Option<&'a [u32]>,
 }
 
@@ -17,7 +19,8 @@ impl<'a> Rows<'a> {
         let row_bytes = matrix.row_bytes();
         assert!(matrix.cols.is_multiple_of(matrix.dtype.block_len()));
         assert!(matrix.rows.checked_mul(row_bytes).is_some_and(|bytes| bytes <= matrix.data.len()));
-        Self { matrix, row_bytes, list: None }
+        let block = (matrix.dtype.block_len().ilog2(), matrix.dtype.block_bytes());
+        Self { matrix, row_bytes, block, list: None }
     }
 
     pub fn listed(matrix: Matrix<'a>, list: &'a [u32]) -> Self {
@@ -47,7 +50,8 @@ impl<'a> Rows<'a> {
 
     /// The byte offsets in a row of some columns.
     pub(super) fn byte_range(&self, cols: &Range<usize>) -> Range<usize> {
-        self.matrix.dtype.row_bytes(cols.start)..self.matrix.dtype.row_bytes(cols.end)
+        let (shift, bytes) = self.block;
+        (cols.start >> shift) * bytes..(cols.end >> shift) * bytes
     }
 
     /// Deals the rows out `width` at a time, neighbours together.
@@ -70,33 +74,58 @@ impl<'a> Rows<'a> {
     #[inline]
     pub(super) fn lanes(&self, deal: &Deal, round: usize, first: usize, count: usize) -> Lanes {
         let mut lanes = [self.matrix.data.as_ptr(); MAX_LANES];
-        for (lane, row) in lanes[..count].iter_mut().enumerate() {
-            *row = self.row(deal.position(round, first + lane)).as_ptr();
-        }
+        self.point(deal, round, first, &mut lanes[..count]);
         lanes
+    }
+
+    #[inline]
+    fn point(&self, deal: &Deal, round: usize, first: usize, lanes: &mut [*const u8]) {
+        let (last, data) = (self.len() - 1, self.matrix.data.as_ptr());
+        for (lane, address) in lanes.iter_mut().enumerate() {
+            let position = deal.position(round, first + lane).min(last);
+            // The constructors have checked every row.
+            *address = data.wrapping_add(self.list.map_or(position, |list| list[position] as usize) * self.row_bytes);
+        }
     }
 
     /// What to prefetch while those lanes are read.
     #[inline]
     pub(super) fn ahead(&self, deal: &Deal, round: usize, first: usize, count: usize) -> Lanes {
         match deal.streams {
-            true => self.lanes(deal, round, first, count).map(|row| row.wrapping_add(super::knob(0, 512))),
+            true => {
+                let distance = super::knob(0, 512);
+                self.lanes(deal, round, first, count).map(|row| row.wrapping_add(distance))
+            }
             false => self.lanes(deal, round + 1, first, count),
         }
     }
 
     /// Calls `work(round, rows, rows to prefetch or null)` for every round.
     #[inline]
-    pub(super) fn each_round(&self, deal: &Deal, mut work: impl FnMut(usize, &Lanes, *const Lanes)) {
+    pub(super) fn each_round(
+        &self,
+        deal: &Deal,
+        prefetch: Prefetch,
+        mut work: impl FnMut(usize, &Lanes, *const Lanes),
+    ) {
+        let mut lanes = [self.matrix.data.as_ptr(); MAX_LANES];
         for round in 0..deal.rounds {
-            let lanes = self.lanes(deal, round, 0, deal.width);
-            if (deal.streams && super::knob(1, 0) == 0) || (!deal.streams && super::knob(2, 1) == 0) {
+            self.point(deal, round, 0, &mut lanes[..deal.width]);
+            if deal.streams && (prefetch == Prefetch::Gaps) != (super::knob(1, 0) == 1) {
                 work(round, &lanes, std::ptr::null());
             } else {
                 work(round, &lanes, &self.ahead(deal, round, 0, deal.width));
             }
         }
     }
+}
+
+/// When a kernel prefetches.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Prefetch {
+    /// Only if the next rows do not follow the current ones; the hardware does better on plain streams.
+    Gaps,
+    Always,
 }
 
 /// An assignment of rows to lanes, in rounds.

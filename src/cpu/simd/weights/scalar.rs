@@ -73,6 +73,10 @@ impl Simd for Scalar {
         [a as u16, (a >> 16) as u16].map(|bits| f16::from_bits(bits).to_f32_const())
     }
 
+    fn add(self, a: f32, b: f32) -> f32 {
+        a + b
+    }
+
     fn mul(self, a: f32, b: f32) -> f32 {
         a * b
     }

@@ -1,8 +1,9 @@
 //! Sums of multiples of rows: the product with a matrix that is stored one row for each input.
 
+use super::along::{AlongAddArgs, STRIP_SUMS, UnstripeArgs};
 use super::float::{ADD_ROWS, CombineArgs, FloatAddRowsArgs, FloatRows, Term};
 use super::integer::{GROUP_BYTES, RowsArgs, Run, UnpackArgs};
-use super::rows::Deal;
+use super::rows::{Deal, Prefetch};
 use super::vector::MAX_LANES;
 use super::{Aligned, GROUP, IntegerKernels, Kernels, Rows, Scratch};
 use hearth_base::quant::Matrix;
@@ -77,9 +78,23 @@ impl Kernels {
     pub fn add_rows(&self, rows: Rows<'_>, factors: &[f32], out: &mut [f32], scratch: &mut Scratch) {
         let cols = rows.matrix.cols;
         assert!(factors.len() == rows.len() && out.len() == cols);
+        let along = self.integer(rows.matrix.dtype).and_then(|kernels| kernels.along.as_ref());
+        if let Some(kernels) = along.filter(|_| cols.is_multiple_of(GROUP * self.lanes)) {
+            let count = cols / (GROUP * self.lanes);
+            let sums = scratch.panel.take(count * STRIP_SUMS * self.lanes + MAX_LANES);
+            sums.fill(0.0);
+            let sums = sums.as_mut_ptr();
+            for (position, &factor) in factors.iter().enumerate() {
+                let (row, ahead) = (rows.row(position).as_ptr(), rows.row(position + 1).as_ptr());
+                // SAFETY: the row and the sums are `count` strips long.
+                unsafe { (kernels.add)(&AlongAddArgs { row, ahead, factor, sums, count }) };
+            }
+            // SAFETY: so is `out`, and the sums have spare room at the end.
+            return unsafe { (kernels.unstripe)(&UnstripeArgs { sums, count, out: out.as_mut_ptr() }) };
+        }
         if let Some(kernels) = self.integer(rows.matrix.dtype) {
             let deal = rows.adjacent(self.lanes);
-            return rows.each_round(&deal, |round, lanes, ahead| {
+            return rows.each_round(&deal, Prefetch::Gaps, |round, lanes, ahead| {
                 let factors = factors_of(factors, &deal, round);
                 for (span, out) in out.chunks_mut(SPAN).enumerate() {
                     let Range { start, end } = rows.byte_range(&(span * SPAN..span * SPAN + out.len()));
@@ -95,7 +110,7 @@ impl Kernels {
         }
         let (direct, deal) = (self.float(rows.matrix.dtype), rows.adjacent(ADD_ROWS));
         let add_rows = direct.unwrap_or(&self.float[0]).add_rows;
-        rows.each_round(&deal, |round, lanes, ahead| {
+        rows.each_round(&deal, Prefetch::Gaps, |round, lanes, ahead| {
             let decoded;
             let mut weights = FloatRows { rows: lanes, ahead, cols };
             if direct.is_none() {
@@ -149,7 +164,7 @@ impl Kernels {
             return expanded;
         };
         let (Range { start, end }, groups) = (rows.byte_range(cols), cols.len() / GROUP);
-        rows.each_round(&deal, |round, lanes, ahead| {
+        rows.each_round(&deal, Prefetch::Gaps, |round, lanes, ahead| {
             let out = expanded[round * deal.width * SPAN_STRIDE..].as_mut_ptr();
             // SAFETY: the run is `groups` groups of the rows, and `expanded` has whole rounds.
             unsafe {

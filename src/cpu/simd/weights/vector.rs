@@ -66,6 +66,7 @@ pub trait Simd: Copy {
     fn reinterpret(self, a: Self::Int) -> Self::Float;
     /// The half-precision numbers in the low and the high half of each lane.
     fn split_f16(self, a: Self::Int) -> [Self::Float; 2];
+    fn add(self, a: Self::Float, b: Self::Float) -> Self::Float;
     fn mul(self, a: Self::Float, b: Self::Float) -> Self::Float;
     /// `a * b + c`
     fn mul_add(self, a: Self::Float, b: Self::Float, c: Self::Float) -> Self::Float;
@@ -105,6 +106,22 @@ pub trait Simd: Copy {
     /// # Safety
     /// The first `LANES` rows must have a readable half-precision number at `offset`.
     unsafe fn gather_f16(self, rows: &Lanes, offset: usize) -> Self::Float;
+    /// # Safety
+    /// The first `LANES` rows must have 16 readable bytes on either side of `offset`.
+    #[inline(always)]
+    unsafe fn gather_inner_f16(self, rows: &Lanes, offset: usize) -> Self::Float {
+        // SAFETY: the caller's promise.
+        unsafe { self.gather_f16(rows, offset) }
+    }
+    /// The numbers that open consecutive blocks, whose length is 2 more than a multiple of 16.
+    ///
+    /// # Safety
+    /// The first `LANES` blocks must be readable.
+    #[inline(always)]
+    unsafe fn gather_leading_f16(self, blocks: &Lanes, _len: usize) -> Self::Float {
+        // SAFETY: the caller's promise.
+        unsafe { self.gather_f16(blocks, 0) }
+    }
     /// The reverse of [`gather_words`](Self::gather_words): each lane's 16 bytes.
     fn scatter_words(self, words: [Self::Int; 4], rows: &mut [[i8; 16]; MAX_LANES]);
 }
