@@ -18,6 +18,8 @@ pub fn fixture_tokens() -> Vec<Token> {
 
 /// Loads a model for the CPU, even on a machine with a GPU. The GPU's tests set the variable to run other tests again.
 pub fn load(path: &Path) -> Arc<Model> {
+    // The test runner captures what `eprint!` writes, and shows it only for a failure.
+    hearth_base::log::set_sink(Some(Arc::new(|_, line| eprint!("{line}"))));
     let layers = std::env::var("TEST_GPU_LAYERS").map_or(0, |layers| layers.parse().unwrap());
     let offload = Offload { layers: Some(layers), device: 0 };
     Model::load(Source::Path(path), LoadOptions { offload, ..Default::default() }).unwrap()

@@ -95,12 +95,6 @@ fn version_1_files_still_open() {
         let expected = feed(&mut ready(&model, ContextOptions::default()), 0, &TEXT, 9);
         let exact = ContextOptions { key_type: DType::F32, value_type: DType::F32, ..Default::default() };
         let (mut restored, path) = (context(&model, exact), fixture(&format!("state/v1-{kind}.state")));
-        /*GEN*/
-        {
-            let mut c = ready(&model, ContextOptions::default());
-            feed(&mut c, 0, &TEXT[..6], 6);
-            c.save_state_file(StateScope::Context, &path, &TEXT[..6]).unwrap();
-        }
         assert!(
             restored.restore_state_file(StateScope::Context, &path, 5).unwrap_err().to_string().contains("6 tokens")
         );

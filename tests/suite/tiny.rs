@@ -67,7 +67,7 @@ pub fn draft(arch: &str) -> Draft {
     draft.metadata.set("tokenizer.ggml.model", "no_vocab");
     draft.metadata.set(&format!("{arch}.attention.layer_norm_rms_epsilon"), 1e-5f32);
     let mut sizes =
-        vec![("context_length", 256), ("embedding_length", WIDTH), ("block_count", 2), ("vocab_size", VOCAB)];
+        vec![("context_length", 1024), ("embedding_length", WIDTH), ("block_count", 2), ("vocab_size", VOCAB)];
     sizes.extend([("attention.head_count", 2), ("attention.head_count_kv", 1)]);
     draft.add("token_embd.weight", &[WIDTH, VOCAB]);
     for stack in if arch == "t5" { &["enc.", "dec."][..] } else { &[""] } {

@@ -1,0 +1,54 @@
+//! Generating a token allocates nothing.
+
+#![allow(unsafe_code)]
+
+use hearth::{Batch, Context, ContextOptions, LoadOptions, Model, Offload, Source};
+use hearth_text::sampler::{Chain, dist, min_p, temp, top_k, top_p};
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+
+struct Counting;
+
+// SAFETY: every call goes straight to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.fetch_add(1, Relaxed);
+        // SAFETY: the caller keeps the contract of `alloc`.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller keeps the contract of `dealloc`.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+#[test]
+fn generation_allocates_nothing_once_it_is_warm() {
+    for name in ["llama", "falcon"] {
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("fixtures/{name}.powerinfer.gguf"));
+        let model =
+            Model::load(Source::Path(&path), LoadOptions { offload: Offload::CPU_ONLY, ..Default::default() }).unwrap();
+        let options =
+            ContextOptions { context: 1024, threads: 2, batch_threads: 2, oversubscribe: true, ..Default::default() };
+        let mut context = Context::new(model, options).unwrap();
+        let mut chain = Chain::new(vec![top_k(40), top_p(0.95, 1), min_p(0.05, 1), temp(0.8), dist(1)]);
+        let (mut batch, mut token, mut warm) = (Batch::default(), 1, 0);
+        for pos in 0..1024 {
+            if pos == 32 {
+                warm = ALLOCATIONS.load(Relaxed);
+            }
+            batch.clear();
+            batch.push(token, pos, 0, true);
+            context.decode(&batch).unwrap();
+            token = chain.sample(context.logits(-1).unwrap()).unwrap();
+        }
+        assert_eq!(ALLOCATIONS.load(Relaxed) - warm, 0, "{name}");
+    }
+}
