@@ -42,6 +42,8 @@ fn generation_allocates_nothing_once_it_is_warm() {
         let (mut batch, mut token, mut warm) = (Batch::default(), 1, 0);
         for pos in 0..1024 {
             if pos == 32 {
+                // The test runner's own thread and a worker that starts late allocate too.
+                std::thread::sleep(std::time::Duration::from_millis(300));
                 warm = ALLOCATIONS.load(Relaxed);
             }
             batch.clear();

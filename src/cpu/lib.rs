@@ -20,7 +20,7 @@ pub use activation::Activation;
 pub use attention::{Attend, AttentionWorkspace, PositionBias, attend};
 pub use delta_rule::{DeltaStep, delta_rule};
 pub use elementwise::{add, add_scaled, dot, mul, scale, sigmoid, softcap, softmax};
-pub use ffn::{DenseFfn, FfnWork, Predictor, Selection, SparseFfn, dense_ffn, predict, sparse_ffn};
+pub use ffn::{DenseFfn, FfnWork, Predictor, Selection, SparseFfn, dense_ffn, predict, row_products, sparse_ffn};
 pub use isa::Isa;
 pub use kv::{KvLayer, KvShape};
 pub use matmul::{Product, matmul};

@@ -137,13 +137,17 @@ def test_real_models(name, tmp_path):
 def test_t5_translates_through_upstreams_program():
     prompt = "translate English to German: The house is wonderful."
     model = peers.converted("t5-small", REAL["t5-small"][0])
-    ours, theirs = (Library("1.0", ours).tool("llama-simple", "-m", model, "-n", 16, prompt)[0] for ours in (True, False))
+    ours, theirs = (
+        Library("1.0", ours).tool("llama-simple", "-m", model, "-n", 16, prompt)[0] for ours in (True, False)
+    )
     assert "Das Haus ist wunderbar" in ours and ours == theirs
 
 
 def test_minilm_embeds_through_upstreams_program():
     arguments = ["-m", peers.converted("minilm", REAL["minilm"][0]), "--embd-output-format", "array"]
     arguments += ["-p", "Hello world\nA cat sits on the mat.\nA kitten rests on a rug."]
-    ours, theirs = (np.array(json.loads(Library("1.0", o).tool("llama-embedding", *arguments)[0])) for o in (True, False))
+    ours, theirs = (
+        np.array(json.loads(Library("1.0", o).tool("llama-embedding", *arguments)[0])) for o in (True, False)
+    )
     assert median_error(ours, theirs) <= 5e-3
     assert ours[1] @ ours[2] > ours[0] @ ours[1] + 0.3

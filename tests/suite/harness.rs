@@ -16,10 +16,15 @@ pub fn fixture_tokens() -> Vec<Token> {
     text.split_whitespace().map(|id| id.parse().unwrap()).collect()
 }
 
+/// Hands the log to the test runner, which shows it only for a failure. Only the first call does anything.
+pub fn quiet_log() {
+    static ONCE: std::sync::Once = std::sync::Once::new();
+    ONCE.call_once(|| hearth_base::log::set_sink(Some(Arc::new(|_, line| eprint!("{line}")))));
+}
+
 /// Loads a model for the CPU, even on a machine with a GPU. The GPU's tests set the variable to run other tests again.
 pub fn load(path: &Path) -> Arc<Model> {
-    // The test runner captures what `eprint!` writes, and shows it only for a failure.
-    hearth_base::log::set_sink(Some(Arc::new(|_, line| eprint!("{line}"))));
+    quiet_log();
     let layers = std::env::var("TEST_GPU_LAYERS").map_or(0, |layers| layers.parse().unwrap());
     let offload = Offload { layers: Some(layers), device: 0 };
     Model::load(Source::Path(path), LoadOptions { offload, ..Default::default() }).unwrap()

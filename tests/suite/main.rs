@@ -1,6 +1,7 @@
 //! Tests that span several crates.
 
 mod adapters;
+mod cold;
 mod convert;
 mod decoding;
 #[cfg(target_os = "linux")]

@@ -88,6 +88,11 @@ impl Mapping {
         let _ = range;
     }
 
+    /// The bytes, unless they are a file's.
+    pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {
+        if let Bytes::Copied(buffer) = &mut self.0 { Some(buffer) } else { None }
+    }
+
     /// Pins the bytes in RAM until the mapping is dropped.
     pub fn lock(&self) -> Result<()> {
         #[cfg(unix)]
@@ -99,6 +104,12 @@ impl Mapping {
         }
         #[cfg(not(unix))]
         crate::bail!("locking memory is not supported on this system")
+    }
+}
+
+impl From<Buffer<u8>> for Mapping {
+    fn from(buffer: Buffer<u8>) -> Self {
+        Self(Bytes::Copied(buffer))
     }
 }
 

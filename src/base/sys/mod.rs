@@ -4,6 +4,8 @@ mod atomic_file;
 mod buffer;
 #[cfg(target_os = "linux")]
 mod defaults;
+pub mod disk;
+mod limit;
 mod mapping;
 pub mod parts;
 pub mod pool;
@@ -12,4 +14,5 @@ pub use atomic_file::AtomicFile;
 pub use buffer::{Buffer, try_filled, try_resize};
 #[cfg(target_os = "linux")]
 pub use defaults::default_params;
+pub use limit::container_memory_limit;
 pub use mapping::{Mapping, Residency};

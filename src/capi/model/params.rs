@@ -90,6 +90,7 @@ impl llama_model_params {
         // SAFETY: the caller's contract.
         let (offload, overrides) = unsafe { (self.offload(), overrides::read(self.kv_overrides)?) };
         Ok(LoadOptions {
+            ram_budget: None,
             depth,
             residency,
             lock,

@@ -2,10 +2,12 @@
 
 mod dense;
 mod neurons;
+mod products;
 mod selection;
 mod sparse;
 
 pub use dense::{DenseFfn, dense_ffn};
+pub use products::row_products;
 pub use selection::{Predictor, Selection, predict};
 pub use sparse::{SparseFfn, sparse_ffn};
 

@@ -93,7 +93,7 @@ impl Context {
             );
             Ok::<_, hearth_base::Error>(executor)
         });
-        Ok(Self {
+        let mut context = Self {
             executor: executor.transpose()?,
             timings: Timings::new(model.load_started, model.load_started.elapsed()),
             model,
@@ -104,7 +104,12 @@ impl Context {
             step: Step::default(),
             outputs: Outputs::default(),
             abort: None,
-        })
+        };
+        let Footprint { caches, scratch, .. } = context.footprint();
+        if let Ok((spec, executor)) = Self::running(&context.model, &mut context.executor) {
+            executor.join_cold_store(&context.model, spec, caches + scratch)?;
+        }
+        Ok(context)
     }
 
     pub fn model(&self) -> &Arc<Model> {

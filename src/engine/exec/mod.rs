@@ -14,7 +14,7 @@ pub use step::{Run, Step};
 use crate::Pos;
 use crate::adapter::Adapters;
 use crate::model::Spec;
-use crate::model::spec::{Cache, Mixer, Region, Widest};
+use crate::model::spec::{Cache, Ffn, Layer, Mixer, Region, Widest};
 use gpu::Accelerator;
 use hearth_base::quant::DType;
 use hearth_base::sys::Buffer;
@@ -128,6 +128,17 @@ impl Executor {
             widest: spec.widest,
             sequences: capacity.sequences,
         })
+    }
+
+    /// For a model that exceeds its RAM budget: takes `bytes` of that for the context, and reads cold weights from disk.
+    pub fn join_cold_store(&mut self, model: &crate::Model, spec: &Spec, bytes: u64) -> Result<()> {
+        let Some(store) = &model.cold else { return Ok(()) };
+        self.host.cold = Some(store.lease(bytes)?);
+        let neurons = |layer: &Layer| if let Ffn::Sparse(ffn) = &layer.ffn.body { ffn.up.rows } else { 0 };
+        if let Some(heat) = crate::profile::load(model.files(), &spec.layers.iter().map(neurons).collect::<Vec<_>>()) {
+            store.lock().neurons.expect(&heat);
+        }
+        Ok(())
     }
 
     /// Fills in the step's rotations, once its positions are known.

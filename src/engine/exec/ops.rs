@@ -26,6 +26,8 @@ pub enum Reg {
     Routes,
     ExpertIn,
     ExpertOut,
+    /// A row for each use of an expert.
+    Routed,
     LayerInputs,
     LowRank,
     Delta,

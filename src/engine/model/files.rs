@@ -1,9 +1,11 @@
 //! The files that a model or an adapter is stored in.
 
+use super::Weight;
 use hearth_base::gguf::{Gguf, Magic, Metadata, TensorSpec};
 use hearth_base::quant::dequantize_row;
-use hearth_base::sys::{Mapping, Residency};
-use hearth_base::{During, Result, bail, ensure};
+use hearth_base::sys::disk::{DiskFile, Read};
+use hearth_base::sys::{Buffer, Mapping, Residency};
+use hearth_base::{During, Result, bail, ensure, err};
 use std::collections::HashMap;
 use std::fs::File;
 use std::ops::Range;
@@ -169,9 +171,42 @@ impl Files {
         Ok(())
     }
 
+    /// Reads the tensors that `wanted` names into memory, past the page cache, and leaves the others on disk.
+    pub(super) fn fetch_only(
+        &mut self,
+        wanted: impl Fn(&str) -> bool,
+        progress: &mut dyn FnMut(f32) -> Result<()>,
+    ) -> Result<()> {
+        let (disk_files, count) = (self.disk_files()?, self.tensors.len());
+        for (index, tensor) in self.tensors.iter_mut().enumerate().filter(|(_, tensor)| wanted(&tensor.spec.name)) {
+            let file = &disk_files[part_of(&self.parts, &tensor.file)?];
+            let cover = file.cover(&tensor.range);
+            let mut copy = Buffer::zeroed(cover.len())?;
+            copy.prefer_huge_pages();
+            tensor.range = tensor.range.start - cover.start..tensor.range.end - cover.start;
+            Read { file, offset: cover.start, into: &mut copy, needed: tensor.range.end }.run()?;
+            tensor.file = Arc::new(copy.into());
+            progress(index as f32 / count as f32)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn disk_files(&self) -> Result<Vec<DiskFile>> {
+        self.parts.iter().map(|part| DiskFile::new(&part.file)).collect()
+    }
+
+    /// Which of the [`disk_files`](Self::disk_files) holds weights that were left on disk, and where.
+    pub(super) fn locate(&self, weight: &Weight) -> Result<(usize, usize)> {
+        Ok((part_of(&self.parts, &weight.file)?, weight.offset))
+    }
+
     pub(super) fn lock(&self) -> Result<()> {
         self.parts.iter().try_for_each(|part| part.bytes.lock())
     }
+}
+
+fn part_of(parts: &[Part], bytes: &Arc<Mapping>) -> Result<usize> {
+    parts.iter().position(|part| Arc::ptr_eq(&part.bytes, bytes)).ok_or_else(|| err!("the weights are not on disk"))
 }
 
 /// The names of the second and later parts of a split model.

@@ -2,6 +2,7 @@
 
 mod arch;
 mod build;
+pub(crate) mod cold;
 mod files;
 pub mod spec;
 mod weight;
@@ -11,6 +12,7 @@ pub use files::{Files, Source, Tensor};
 pub use spec::{Pooling, RopeScaling, Spec};
 pub use weight::{Vector, Weight, WeightId};
 
+use cold::{ColdStore, Division};
 use hearth_base::gguf::{Metadata, Value};
 use hearth_base::sys::Residency;
 use hearth_base::{During, Result, ensure, err, info, warn};
@@ -60,6 +62,8 @@ pub struct LoadOptions<'a> {
     /// Refuse weights that are NaN or infinite.
     pub check_tensors: bool,
     pub offload: Offload,
+    /// Bytes for the model and its contexts. `None` leaves it to `HEARTH_RAM_BUDGET` or the container's limit.
+    pub ram_budget: Option<u64>,
     /// Replace or add metadata.
     pub overrides: Vec<(String, Value)>,
     /// Told the share loaded so far, from 0 to 1; returning false cancels.
@@ -73,6 +77,8 @@ pub struct Model {
     spec: Option<Spec>,
     /// Every matrix that a [`spec::Linear`] uses, which is what an adapter can change.
     adaptable: Vec<Weight>,
+    /// For a model that exceeds its RAM budget.
+    pub(crate) cold: Option<Arc<ColdStore>>,
     depth: Depth,
     offload: Offload,
     pub(crate) load_started: Instant,
@@ -87,7 +93,8 @@ impl Model {
 
     pub fn load(source: Source<'_>, options: LoadOptions<'_>) -> Result<Arc<Self>> {
         let load_started = Instant::now();
-        let LoadOptions { depth, residency, lock, check_tensors, offload, overrides, mut progress } = options;
+        let LoadOptions { depth, residency, lock, check_tensors, offload, ram_budget, overrides, mut progress } =
+            options;
         let mut report = |share: f32| {
             ensure!(progress.as_mut().is_none_or(|progress| progress(share)), "loading was cancelled");
             Ok(())
@@ -109,17 +116,29 @@ impl Model {
                 "{name}: the vocabulary has {tokens} tokens but token_embd has {rows}"
             );
         }
-        if depth == Depth::Weights {
+        let mut cold = None;
+        if let (Some(built), Depth::Weights) = (&mut built, depth) {
             report(0.0)?;
-            files.fetch(residency, &mut report)?;
-            if residency == Residency::Copied {
-                built = Some(build::spec(&files).during(|| &name)?);
+            let bytes: u64 = files.tensors.iter().map(|tensor| tensor.bytes() as u64).sum();
+            let exceeded = ram_budget.or(cold::budget()?).filter(|&budget| budget < bytes);
+            if let Some(division) = exceeded.and_then(|budget| Division::new(&built.0, &files, budget)) {
+                files.fetch_only(|name| !division.cold.contains(name), &mut report).during(|| &name)?;
+                *built = build::spec(&files)?;
+                cold = Some(Arc::new(ColdStore::new(&built.0, &files, &division)?));
+            } else if exceeded.is_none() {
+                files.fetch(residency, &mut report).during(|| &name)?;
+                if residency == Residency::Copied {
+                    *built = build::spec(&files).during(|| &name)?;
+                }
             }
             if check_tensors {
                 let mut weights = files.tensors.iter().filter(|tensor| tensor.spec.dtype.is_weight());
                 weights.try_for_each(Tensor::check_values).during(|| &name)?;
             }
-            if lock && let Err(cause) = files.lock() {
+            if lock
+                && exceeded.is_none()
+                && let Err(cause) = files.lock()
+            {
                 warn!("{cause}; raise the limit with 'ulimit -l'");
             }
             report(1.0)?;
@@ -130,6 +149,7 @@ impl Model {
             vocab: Arc::new(vocab),
             spec,
             adaptable,
+            cold,
             depth,
             offload,
             load_started,
@@ -191,6 +211,11 @@ impl Model {
     /// The size of all tensors.
     pub fn bytes(&self) -> u64 {
         self.files.tensors.iter().fold(0, |sum, tensor| sum.saturating_add(tensor.bytes() as u64))
+    }
+
+    /// For a model that exceeds its RAM budget, the bytes of cold weights read from disk so far.
+    pub fn bytes_streamed(&self) -> Option<u64> {
+        self.cold.as_ref().map(|cold| cold.bytes_read())
     }
 
     /// The number of parameters in short, such as `135M` or `6.7B`.

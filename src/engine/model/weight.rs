@@ -28,8 +28,8 @@ pub struct Weight {
     pub tensor: Arc<str>,
     /// Where the rows start in the tensor, which may hold several matrices.
     pub first_row: usize,
-    file: Arc<Mapping>,
-    offset: usize,
+    pub(super) file: Arc<Mapping>,
+    pub(super) offset: usize,
 }
 
 impl Weight {
@@ -56,6 +56,11 @@ impl Weight {
             offset: self.offset + rows.start * self.row_bytes(),
             ..self.clone()
         }
+    }
+
+    /// The same weights, read from a copy of their bytes.
+    pub(super) fn relocated(&self, copy: &Arc<Mapping>, offset: usize) -> Self {
+        Self { file: Arc::clone(copy), offset, ..self.clone() }
     }
 
     pub fn row_bytes(&self) -> usize {

@@ -28,14 +28,22 @@ def load(job):
 class Context:
     def __init__(self, model, job):
         params = c.llama_context_default_params()
-        fields = {"n_ctx": 2 * len(job["tokens"]), "n_batch": 8192, "n_seq_max": 2, "n_threads": 1, "n_threads_batch": 1}
+        fields = {
+            "n_ctx": 2 * len(job["tokens"]),
+            "n_batch": 8192,
+            "n_seq_max": 2,
+            "n_threads": 1,
+            "n_threads_batch": 1,
+        }
         for name, value in (fields | job.get("context", {})).items():
             assert hasattr(params, name), name
             setattr(params, name, value)
         self.handle = c.llama_init_from_model(model, params)
         assert self.handle
         self.embeds = params.embeddings
-        self.width = c.llama_model_n_embd(model) if self.embeds else c.llama_vocab_n_tokens(c.llama_model_get_vocab(model))
+        self.width = (
+            c.llama_model_n_embd(model) if self.embeds else c.llama_vocab_n_tokens(c.llama_model_get_vocab(model))
+        )
         if "prompt" in job:
             self.call(c.llama_encode, job["prompt"], 0, [0, 1])
 
@@ -55,7 +63,9 @@ class Context:
         for at in range(0, len(tokens), chunk):
             part = tokens[at : at + chunk]
             self.call(c.llama_decode, part, start + at, [sequence])
-            rows += [np.ctypeslib.as_array(result(self.handle, i), [self.width])[:2048].copy() for i in range(len(part))]
+            rows += [
+                np.ctypeslib.as_array(result(self.handle, i), [self.width])[:2048].copy() for i in range(len(part))
+            ]
         return rows
 
 

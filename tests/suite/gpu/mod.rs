@@ -106,6 +106,7 @@ impl Child {
 fn warnings() -> Arc<Mutex<String>> {
     let text = Arc::new(Mutex::new(String::new()));
     let shared = text.clone();
+    crate::harness::quiet_log();
     log::set_sink(Some(Arc::new(move |level, line| {
         if level >= Level::Warn {
             shared.lock().unwrap().push_str(line);

@@ -3,9 +3,12 @@
 use super::Cpu;
 use crate::exec::{Ops, Reg};
 use crate::model::Weight;
+use crate::model::cold::ColdStore;
 use crate::model::spec::{DenseFfn, ExpertFfn, Gating, SparseFfn};
 use hearth_base::Result;
+use hearth_base::quant::Matrix;
 use hearth_cpu::{self as kernels, Activation, FfnWork};
+use std::sync::Arc;
 
 /// One token's use of one expert.
 #[derive(Clone, Copy)]
@@ -79,10 +82,32 @@ impl Cpu<'_> {
 
     /// The sum over the selected neurons, without the down bias.
     pub(in crate::exec) fn run_selected(&mut self, dst: Reg, src: Reg, ffn: &SparseFfn) -> Result<()> {
+        match self.cold_store() {
+            Some(store) => self.run_cold_neurons(&mut store.lock(), dst, src, ffn),
+            None => self.run_neurons(
+                dst,
+                src,
+                ffn,
+                (ffn.gate.as_ref().map(Weight::matrix), ffn.up.matrix(), ffn.down_t.matrix()),
+            ),
+        }
+    }
+
+    fn cold_store(&self) -> Option<Arc<ColdStore>> {
+        self.host.cold.as_ref().map(|lease| Arc::clone(&lease.store))
+    }
+
+    pub(super) fn run_neurons(
+        &mut self,
+        dst: Reg,
+        src: Reg,
+        ffn: &SparseFfn,
+        (gate, up, down_t): (Option<Matrix<'_>>, Matrix<'_>, Matrix<'_>),
+    ) -> Result<()> {
         let job = kernels::SparseFfn {
-            gate: ffn.gate.as_ref().map(Weight::matrix),
-            up: ffn.up.matrix(),
-            down_t: ffn.down_t.matrix(),
+            gate,
+            up,
+            down_t,
             up_bias: ffn.up_bias.as_deref(),
             activation: ffn.gating.activation(),
             relu_up: ffn.gating == Gating::DoubleRelu,
@@ -128,18 +153,33 @@ impl Cpu<'_> {
         out.shape(input.count, input.width)?.fill(0.0);
         let (tokens, dense) = (input.count, self.work.neurons);
         let routes = std::mem::take(&mut self.host.routes);
-        for group in routes.chunk_by(|a, b| a.expert == b.expert) {
-            let [gathered, input] = self.host.registers.many([Reg::ExpertIn, src]);
-            let rows = gathered.shape(group.len(), input.width)?.chunks_exact_mut(input.width);
-            rows.zip(group).for_each(|(row, route)| row.copy_from_slice(input.row(route.token)));
-            self.dense_ffn(Reg::ExpertOut, Reg::ExpertIn, &ffn.experts[group[0].expert])?;
-            let [out, results] = self.host.registers.many([dst, Reg::ExpertOut]);
-            for (index, route) in group.iter().enumerate() {
-                kernels::add_scaled(out.row_mut(route.token), results.row(index), route.weight);
+        match self.cold_store() {
+            Some(store) => self.run_cold_experts(&mut store.lock(), dst, src, ffn, &routes)?,
+            None => {
+                for group in routes.chunk_by(|a, b| a.expert == b.expert) {
+                    self.run_expert(src, &ffn.experts[group[0].expert], group)?;
+                    self.add_routed(dst, Reg::ExpertOut, group);
+                }
             }
         }
         self.host.routes = routes;
         self.work.neurons = dense + (tokens * ffn.experts.len() * ffn.experts[0].up.weight.rows) as u64;
         Ok(())
+    }
+
+    /// Leaves a row for each of the expert's `routes` in `ExpertOut`.
+    pub(super) fn run_expert(&mut self, src: Reg, expert: &DenseFfn, routes: &[Route]) -> Result<()> {
+        let [gathered, input] = self.host.registers.many([Reg::ExpertIn, src]);
+        let rows = gathered.shape(routes.len(), input.width)?.chunks_exact_mut(input.width);
+        rows.zip(routes).for_each(|(row, route)| row.copy_from_slice(input.row(route.token)));
+        self.dense_ffn(Reg::ExpertOut, Reg::ExpertIn, expert)
+    }
+
+    /// Adds each route's row of `results` to its token, by its weight.
+    pub(super) fn add_routed(&mut self, dst: Reg, results: Reg, routes: &[Route]) {
+        let [out, results] = self.host.registers.many([dst, results]);
+        for (index, route) in routes.iter().enumerate() {
+            kernels::add_scaled(out.row_mut(route.token), results.row(index), route.weight);
+        }
     }
 }

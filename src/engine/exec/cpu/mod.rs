@@ -1,5 +1,6 @@
 //! The operations on the CPU.
 
+mod cold;
 mod delta_net;
 mod ffn;
 mod registers;
@@ -7,6 +8,7 @@ mod registers;
 use super::{Columns, Ops, Reg, Step, Work};
 use crate::adapter::Adapters;
 use crate::model::Vector;
+use crate::model::cold::Lease;
 use crate::model::spec::{Attention, BIAS_REACH, DeltaNet, DenseFfn, ExpertFfn, Gating, Linear, Norm, SparseFfn};
 use hearth_base::Result;
 use hearth_base::sys::Buffer;
@@ -28,6 +30,9 @@ pub struct Host {
     attention: AttentionWorkspace,
     selection: Selection,
     routes: Vec<ffn::Route>,
+    /// For a model whose cold weights are on disk.
+    pub cold: Option<Lease>,
+    cold_scratch: cold::Scratch,
 }
 
 impl Host {
@@ -40,6 +45,8 @@ impl Host {
             attention: AttentionWorkspace::default(),
             selection: Selection::default(),
             routes: Vec::new(),
+            cold: None,
+            cold_scratch: cold::Scratch::default(),
         }
     }
 }

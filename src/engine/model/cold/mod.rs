@@ -1,0 +1,127 @@
+//! Models larger than RAM: neurons and experts stay on disk, and the most used of them are kept in a cache.
+
+mod experts;
+mod neurons;
+mod slots;
+
+pub use experts::ExpertCache;
+pub use neurons::{NeuronCache, Role};
+
+use super::spec::Ffn;
+use super::{Files, Spec, Weight};
+use hearth_base::settings::{self, ByteSize};
+use hearth_base::sys::container_memory_limit;
+use hearth_base::sys::disk::{Disk, DiskFile};
+use hearth_base::{Result, info, warn};
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+/// What a container keeps for the host program, at the least.
+const HOST_MARGIN: u64 = 256 << 20;
+
+/// The memory that Hearth may use for a model and its contexts, if there is a limit.
+pub(super) fn budget() -> Result<Option<u64>> {
+    let container = || container_memory_limit().map(|limit| limit.saturating_sub(HOST_MARGIN.max(limit / 10)));
+    Ok(settings::parse("HEARTH_RAM_BUDGET")?.map(|ByteSize(bytes)| bytes).or_else(container))
+}
+
+fn cold_weights(spec: &Spec) -> Vec<&Weight> {
+    let mut weights = Vec::new();
+    for layer in &spec.layers {
+        match &layer.ffn.body {
+            Ffn::Dense(_) => {}
+            Ffn::Sparse(ffn) => weights.extend(neurons::matrices(ffn).into_iter().flatten()),
+            Ffn::Experts(ffn) => {
+                weights.extend(ffn.experts.iter().flat_map(|one| one.linears()).map(|linear| &linear.weight))
+            }
+        }
+    }
+    weights
+}
+
+/// How a model that exceeds its budget is loaded.
+pub(super) struct Division {
+    /// The tensors that stay on disk.
+    pub cold: HashSet<Arc<str>>,
+    /// What the budget leaves once the other tensors are in memory.
+    spare: u64,
+}
+
+impl Division {
+    /// `None` if even the weights that every token needs exceed the budget.
+    pub fn new(spec: &Spec, files: &Files, budget: u64) -> Option<Self> {
+        let cold: HashSet<_> = cold_weights(spec).into_iter().map(|weight| Arc::clone(&weight.tensor)).collect();
+        let resident = files.tensors.iter().filter(|tensor| !cold.contains(tensor.spec.name.as_str()));
+        let resident: u64 = resident.map(|tensor| tensor.bytes() as u64).sum();
+        let (needed, allowed) = (resident >> 20, budget >> 20);
+        let Some(spare) = budget.checked_sub(resident) else {
+            warn!(
+                "every token needs {needed} MiB of weights, but the RAM budget is {allowed} MiB; the system will page them"
+            );
+            return None;
+        };
+        info!("RAM budget of {allowed} MiB: {needed} MiB stay in memory, and cold weights are read from disk");
+        Some(Self { cold, spare })
+    }
+}
+
+/// The model's files, and the queue that reads them.
+pub struct Source {
+    files: Vec<DiskFile>,
+    disk: Disk,
+    bytes_read: u64,
+}
+
+/// The caches, which a model's contexts take turns with.
+pub struct Caches {
+    pub source: Source,
+    pub neurons: NeuronCache,
+    pub experts: ExpertCache,
+    /// The budget less the resident weights, and how much of that the contexts have.
+    spare: u64,
+    leased: u64,
+}
+
+pub struct ColdStore(Mutex<Caches>);
+
+impl ColdStore {
+    pub(super) fn new(spec: &Spec, files: &Files, division: &Division) -> Result<Self> {
+        let source = Source { files: files.disk_files()?, disk: Disk::default(), bytes_read: 0 };
+        let (neurons, experts) = (NeuronCache::new(spec, files)?, ExpertCache::new(spec, files)?);
+        Ok(Self(Mutex::new(Caches { source, neurons, experts, spare: division.spare, leased: 0 })))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Caches> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Bytes read from disk since the model was loaded.
+    pub fn bytes_read(&self) -> u64 {
+        self.lock().source.bytes_read
+    }
+
+    /// Sets `bytes` of the budget aside for a context. The caches get the rest, and start empty if their size changes.
+    pub fn lease(self: &Arc<Self>, bytes: u64) -> Result<Lease> {
+        let mut caches = self.lock();
+        let working = caches.neurons.working_bytes() + caches.experts.working_bytes();
+        let room = caches.spare.saturating_sub(caches.leased.saturating_add(bytes).saturating_add(working));
+        let share = (room as f64 / (caches.neurons.cold_bytes() + caches.experts.cold_bytes()) as f64).min(1.0);
+        caches.neurons.resize(share)?;
+        caches.experts.resize(share)?;
+        info!("{:.0}% of the cold weights fit in RAM", 100.0 * share);
+        caches.leased += bytes;
+        Ok(Lease { store: Arc::clone(self), bytes })
+    }
+}
+
+/// A context's part of the RAM budget.
+pub struct Lease {
+    pub store: Arc<ColdStore>,
+    bytes: u64,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.store.lock().leased -= self.bytes;
+    }
+}
