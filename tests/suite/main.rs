@@ -9,6 +9,7 @@ mod gpu;
 mod harness;
 mod hub;
 mod loading;
+mod placement;
 mod powerinfer;
 mod quantize;
 mod sequences;
