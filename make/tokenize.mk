@@ -1,4 +1,4 @@
 .PHONY: bench-tokenize
 
-bench-tokenize: stage-libs python-tools
+bench-tokenize: stage python-tools
 	$(PYTHON) tests/bench/tokenizing.py

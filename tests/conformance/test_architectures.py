@@ -79,14 +79,28 @@ def add_gemma4_experts(dense, path, seed):
     synth.write_gguf(path, b"GGUF", keys, [(n, t.shape, synth.F32, lambda t=t: t) for n, t in tensors.items()])
 
 
+def quantize_experts(source, target):
+    """Gives the experts the MXFP4 weights that upstream makes of them, and leaves the other tensors as they are."""
+    Library("1.0", ours=False).tool("llama-quantize", source, target.with_suffix(".all"), "mxfp4_moe", 1)
+    plain, quantized = synth.Gguf(source), synth.Gguf(target.with_suffix(".all"))
+    tensors = [(quantized if name.endswith("_exps.weight") else plain).entry(name) for name in plain.info]
+    synth.write_gguf(target, b"GGUF", plain.kv, tensors)
+
+
 @pytest.fixture(scope="module", params=SEEDS)
-def generated(request, tmp_path_factory):
-    """Our results and upstream's on its own generated models, rescaled so that attention matters."""
+def folder(request, tmp_path_factory):
+    """Upstream's own generated models, rescaled so that attention matters."""
     folder = tmp_path_factory.mktemp("architectures")
     pattern = f"^({'|'.join(DENSE + EXPERTS)})$"
     Library("1.0", ours=False).tool("test-llama-archs", "-s", request.param, "-a", pattern, "-o", folder)
     add_gemma4_experts(folder / "gemma4-dense.gguf", folder / "gemma4-moe.gguf", request.param)
     peers.call(sys.executable, TOOLS / "sharpen.py", *folder.glob("*.gguf"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def generated(folder):
+    """Our results and upstream's."""
     jobs = {
         name: {"tokens": TOKENS, "ways": ["batched"], **job, "model": str(folder / f"{job['model']}.gguf")}
         for name, job in JOBS.items()
@@ -98,6 +112,30 @@ def generated(request, tmp_path_factory):
 def test_generated_models(generated, name):
     ours, theirs = generated
     assert_same(name, ours[name], theirs[name], 5e-3)
+
+
+@pytest.mark.parametrize("kind", ["f32", "mxfp4"])
+@pytest.mark.parametrize("arch", ["llama", "qwen3moe", "gpt-oss", "smallthinker"])
+def test_experts_on_both_sides_of_the_test_driver(folder, arch, kind, tmp_path, monkeypatch):
+    model = folder / f"{arch}-moe.gguf"
+    if kind == "mxfp4":
+        source, model = model, tmp_path / "mxfp4.gguf"
+        quantize_experts(source, model)
+    stacks = [info[:2] for name, info in synth.Gguf(model).info.items() if name.endswith("_exps.weight")]
+    assert {dtype for _, dtype in stacks} == {synth.MXFP4 if kind == "mxfp4" else synth.F32}
+    job = {"model": str(model), "tokens": TOKENS[:40], "ways": ["token_by_token", "batched"]}
+    theirs = results(Library("1.0", ours=False), {arch: job}, tmp_path)[arch]
+
+    peers.call("make", "-s", "-C", peers.ROOT, "test-driver")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(peers.ROOT / "target" / "test-driver"), prepend=":")
+    monkeypatch.setenv("HEARTH_TEST_DRIVER_STATS", str(tmp_path / "stats.json"))
+    monkeypatch.setenv("HEARTH_PLACEMENT", "fill")
+    half = {"moe_cache_size": int(0.6 * sum(synth.nbytes(shape, dtype) for shape, dtype in stacks))}
+    jobs = {"cpu": job | {"work": True}, "split": job | {"work": True, "gpu_layers": 99, "context": half}}
+    ours = results(Library("1.0", ours=True), jobs, tmp_path)
+    assert_same(f"{arch} {kind}", ours["split"], theirs, 5e-3)
+    assert 0.2 < ours["split"]["work"] / ours["cpu"]["work"] < 0.8
+    assert json.loads((tmp_path / "stats.json").read_text())["launches"] > 40
 
 
 @pytest.mark.parametrize("arch", ["llama", "bamboo", "falcon", "opt"])

@@ -25,8 +25,9 @@ import sys
 
 import numpy as np
 
-F32, F16, Q4_0, Q5_0, Q8_0, Q4_K, Q6_K = 0, 1, 2, 6, 8, 12, 14
+F32, F16, Q4_0, Q5_0, Q8_0, Q4_K, Q6_K, MXFP4 = 0, 1, 2, 6, 8, 12, 14, 39
 BLOCK = {F32: (1, 4), F16: (1, 2), Q4_0: (32, 18), Q5_0: (32, 22), Q8_0: (32, 34), Q4_K: (256, 144), Q6_K: (256, 210)}
+BLOCK[MXFP4] = (32, 17)
 U32, I32, FLT, STR, ARR = 4, 5, 6, 8, 9
 SCALAR = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 SIGNS = np.tile(np.float32([1, -1]), 16)  # the constant channels; zero mean, so LayerNorm keeps them
@@ -94,6 +95,11 @@ class Gguf:
 
     def val(self, key, default=None):
         return self.kv[key][1] if key in self.kv else default
+
+    def entry(self, name, new_name=None):
+        """A tensor as write_gguf takes it, with its bytes as they are."""
+        shape, ty, off = self.info[name]
+        return new_name or name, shape, ty, lambda: self.buf[self.base + off :][: nbytes(shape, ty)]
 
     def __getitem__(self, name):
         shape, ty, off = self.info[name]

@@ -203,3 +203,13 @@ impl Context {
         Ok((model.runnable()?, executor.as_mut().ok_or_else(|| err!("the model was loaded without its weights"))?))
     }
 }
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        for (phase, work) in [("prompts", self.timings.prompt), ("generation", self.timings.generation)] {
+            if work.tokens > 0 {
+                info!("{phase}: {work}");
+            }
+        }
+    }
+}

@@ -44,6 +44,18 @@ impl std::ops::AddAssign for Work {
     }
 }
 
+impl std::fmt::Display for Work {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { tokens, neurons_computed, neurons, bytes } = *self;
+        let [computed, all, bytes] = [neurons_computed, neurons, bytes].map(|total| total / tokens.max(1));
+        let megabytes = bytes as f64 / 1e6;
+        write!(
+            out,
+            "{tokens} tokens; for each, the CPU computed {computed} of {all} neurons and read {megabytes:.1} MB"
+        )
+    }
+}
+
 /// How much a context remembers, and in which types.
 #[derive(Clone, Copy)]
 pub struct Capacity {

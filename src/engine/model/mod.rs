@@ -36,7 +36,7 @@ pub enum Depth {
 }
 
 /// What the caller wants on a GPU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Offload {
     /// `None` is as many as fit. For a sparse model, anything but zero enables placement.
     pub layers: Option<usize>,
@@ -45,12 +45,6 @@ pub struct Offload {
 
 impl Offload {
     pub const CPU_ONLY: Self = Self { layers: Some(0), device: 0 };
-}
-
-impl Default for Offload {
-    fn default() -> Self {
-        Self { layers: None, device: 0 }
-    }
 }
 
 #[derive(Default)]

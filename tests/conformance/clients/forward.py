@@ -1,7 +1,8 @@
 """Runs the jobs of a JSON file through llama.h, and prints their results as JSON.
 
 A job names a `model`, its `tokens`, and the `ways` to feed them. It may give `context` parameters, integer metadata
-`overrides`, a `prompt` for the encoder, and how many of the `last` tokens' results are wanted.
+`overrides`, a `prompt` for the encoder, its `gpu_layers`, and how many of the `last` tokens' results are wanted. With
+`work`, Hearth's count of the neurons that the CPU computed comes back under that name.
 """
 
 import ctypes
@@ -15,7 +16,7 @@ import numpy as np
 
 def load(job):
     params = c.llama_model_default_params()
-    params.n_gpu_layers = 0
+    params.n_gpu_layers = job.get("gpu_layers", 0)
     overrides = (c.llama_model_kv_override * (len(job.get("overrides", {})) + 1))()
     for override, (key, value) in zip(overrides, job.get("overrides", {}).items()):
         override.tag, override.key, override.value.val_i64 = c.LLAMA_KV_OVERRIDE_TYPE_INT, key.encode(), value
@@ -107,6 +108,13 @@ def shifted(fresh, tokens):
     return context.feed(tokens[cut:], cut - 10)
 
 
+def neurons_on_cpu(context):
+    work = c.llama_cpp._lib.hearth_context_work
+    fields = [(name, ctypes.c_uint64) for name in ["tokens", "computed", "total", "bytes"]]
+    work.argtypes, work.restype = [ctypes.c_void_p], type("Work", (ctypes.Structure,), {"_fields_": fields})
+    return work(context.handle).computed
+
+
 def run(job):
     model, contexts = load(job), []
 
@@ -116,6 +124,8 @@ def run(job):
 
     ways = {way.__name__: way for way in [token_by_token, batched, restored, moved, shifted]}
     results = {way: np.array(ways[way](fresh, job["tokens"])[-job.get("last", 0) :]).tolist() for way in job["ways"]}
+    if job.get("work"):
+        results["work"] = sum(map(neurons_on_cpu, contexts))
     for context in contexts:
         c.llama_free(context.handle)
     c.llama_model_free(model)

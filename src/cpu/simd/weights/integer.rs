@@ -50,7 +50,7 @@ unsafe fn walk<S: Simd, F: Format>(simd: S, run: Run, sink: &mut impl Sink<S>) {
         let share = ((run.end - run.start) / bytes).div_ceil(S::LANES) * bytes;
         for row in &ahead[..S::LANES] {
             let (mut next, end) = (row.wrapping_add(run.start), run.end.min(start + share));
-            
+
             while start < end {
                 prefetch_run(next, S::LANES * bytes);
                 next = next.wrapping_add(S::LANES * bytes);

@@ -159,7 +159,9 @@ impl Kernels {
             let mut results = [0.0; FEW_TOKENS * 2 * MAX_LANES];
             for cols in column_runs(input.cols, super::knob(9, 256)) {
                 let Range { start, end } = rows.byte_range(&cols);
-                let runs = [0, 1].map(|side| Run { rows: &lanes[side], ahead: if super::knob(7, 1) == 1 { &ahead[side] } else { null() },
+                let runs = [0, 1].map(|side| Run {
+                    rows: &lanes[side],
+                    ahead: if super::knob(7, 1) == 1 { &ahead[side] } else { null() },
                     start,
                     end,
                 });
