@@ -1,4 +1,4 @@
-.PHONY: bench bench-docs
+.PHONY: bench bench-docs bench-savings
 
 # Times us against upstream, in turns. BENCH picks cases and options: make bench BENCH='smollm2-* --rounds 3'
 bench: stage python-tools
@@ -7,3 +7,7 @@ bench: stage python-tools
 # Copies the last results into the manual.
 bench-docs: python-tools
 	$(PYTHON) tests/bench/report.py target/bench/results.json docs/performance.md
+
+# Experts, the ReLU override, and models larger than RAM.
+bench-savings: stage python-tools
+	PYTHONPATH=tests/conformance:tests/tools $(PYTHON) tests/bench/savings.py $(BENCH)

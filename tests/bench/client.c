@@ -1,7 +1,8 @@
 // The program that is timed, on Hearth and on llama.cpp alike: LD_LIBRARY_PATH decides which answers.
 //
-//     client MODEL TEXT THREADS CELLS SEQUENCES CACHE_TYPE
+//     client MODEL TEXT THREADS CELLS SEQUENCES CACHE_TYPE [no-repack | relu]
 //
+// no-repack leaves llama.cpp's weights in the mapped file; relu overrides the FFN's activation in Hearth.
 // It loads the model once, then answers each line of its input with one line of JSON. FLASH is a
 // llama_flash_attn_type; each value has a context of its own, so that settings can be compared.
 //
@@ -139,7 +140,7 @@ static void idle(void) {
 }
 
 int main(int argc, char **argv) {
-    require(argc == 7, "run without MODEL TEXT THREADS CELLS SEQUENCES CACHE_TYPE");
+    require(argc == 7 || argc == 8, "run without MODEL TEXT THREADS CELLS SEQUENCES CACHE_TYPE");
     setvbuf(stdout, NULL, _IOLBF, 0);
     llama_log_set(log_errors, NULL);
     llama_backend_init();
@@ -153,6 +154,12 @@ int main(int argc, char **argv) {
     require(params.n_seq_max > 0, "run without a sequence");
     struct llama_model_params model_params = llama_model_default_params();
     model_params.n_gpu_layers = 0;
+    const char *option = argc == 8 ? argv[7] : "";
+    static const struct llama_model_kv_override relu[2] = {
+        {.tag = LLAMA_KV_OVERRIDE_TYPE_STR, .key = "hearth.ffn_activation", .val_str = "relu"},
+    };
+    model_params.kv_overrides = strcmp(option, "relu") == 0 ? relu : NULL;
+    model_params.use_extra_bufts = strcmp(option, "no-repack") != 0;
     model = llama_model_load_from_file(argv[1], model_params);
     require(model != NULL, "load the model");
     read_tokens(argv[2]);

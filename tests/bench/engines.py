@@ -42,13 +42,14 @@ def text():
 class Engine:
     """A client process that holds one model on one side, "hearth" or "upstream"."""
 
-    def __init__(self, side, model, threads=2, cells=512, sequences=1, cache_type="f16", cpus=None):
+    def __init__(self, side, model, threads=2, cells=512, sequences=1, cache_type="f16", cpus=None, **more):
+        """`more` may give one of the client's `option`s, and `settings` for its environment."""
         self.side = side
         folder = {"hearth": peers.STAGE / "lib", "upstream": peers.upstream_bin()}[side]
-        command = [client(), model, text(), threads, cells, sequences, CACHE_TYPES[cache_type]]
+        command = [client(), model, text(), threads, cells, sequences, CACHE_TYPES[cache_type], more.get("option", "")]
         if cpus:
             command = ["taskset", "--cpu-list", ",".join(map(str, cpus)), *command]
-        environment = {**os.environ, "LD_LIBRARY_PATH": str(folder)}
+        environment = {**os.environ, **more.get("settings", {}), "LD_LIBRARY_PATH": str(folder)}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process = subprocess.Popen(list(map(str, command)), env=environment, text=True, **pipes)
         library, description = self.read(), self.read()

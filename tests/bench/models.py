@@ -43,6 +43,8 @@ def make(name, target):
         peers.call(sys.executable, synth.__file__, "make", target.with_name("7b"), *options)
     elif name == "7b.dense-q4_k_m":
         repeat_as_q4_k_m(path("7b.dense"), target)
+    elif name == "experts-q4_k":
+        random_experts(target)
     elif name == "wide-f16":
         widen(peers.smollm2(), target)
     else:
@@ -60,12 +62,6 @@ def quantize(source, target, recipe, *options):
         raise RuntimeError(f"llama-quantize failed:\n{done.stderr[-2000:]}")
 
 
-def copied(model, name, new_name=None):
-    """A tensor's entry for synth.write_gguf, with its bytes as they are."""
-    shape, kind, offset = model.info[name]
-    return new_name or name, shape, kind, lambda: model.buf[model.base + offset :][: synth.nbytes(shape, kind)]
-
-
 def repeat_as_q4_k_m(source, target):
     """Gives every tensor the type that upstream's Q4_K_M recipe would, in a fraction of its time.
 
@@ -77,7 +73,7 @@ def repeat_as_q4_k_m(source, target):
     short, quantized = target.with_suffix(".short"), target.with_suffix(".quantized")
     kept = [name for name in dense.info if not name.startswith("blk.") or name.split(".")[1] in ("0", "1")]
     metadata = {**dense.kv, "llama.block_count": (synth.U32, 2)}
-    synth.write_gguf(short, b"GGUF", metadata, [copied(dense, name) for name in kept])
+    synth.write_gguf(short, b"GGUF", metadata, [dense.entry(name) for name in kept])
     quantize(short, quantized, "q4_k_m", "--allow-requantize")
     donor, tensors = synth.Gguf(quantized), []
     for name in dense.info:
@@ -87,7 +83,7 @@ def repeat_as_q4_k_m(source, target):
             inner = int(layer) - layers // 8
             more_bits = inner < 0 or inner % 3 == 2 or int(layer) >= 7 * layers // 8
             donor_name = f"blk.{int(more_bits)}.{role}"
-        tensors.append(copied(donor, donor_name, name))
+        tensors.append(donor.entry(donor_name, name))
     synth.write_gguf(target, b"GGUF", {**donor.kv, "llama.block_count": (synth.U32, layers)}, tensors)
 
 
@@ -129,6 +125,49 @@ def widen(source, target):
         "llama.attention.head_count_kv": (synth.U32, 4),
         epsilon: (synth.FLT, model.val(epsilon) * narrow / wide),
     }
+    synth.write_gguf(target, b"GGUF", metadata, tensors)
+
+
+def random_experts(target):
+    """Twelve of Qwen3-30B-A3B's 48 layers, with random Q4_K weights and LLaMA's vocabulary: 4.3 GB."""
+    width, neurons, experts, layers, heads, kv_heads, head = 2048, 768, 128, 12, 32, 4, 128
+    vocabulary = synth.Gguf(peers.upstream_source() / "models" / "ggml-vocab-llama-spm.gguf")
+    tokens, random = len(vocabulary.val("tokenizer.ggml.tokens")[1]), np.random.default_rng(0)
+
+    def matrix(name, *shape, deviation=None):
+        def blocks():
+            data = np.frombuffer(bytearray(random.bytes(synth.nbytes(shape, synth.Q4_K))), np.uint8).reshape(-1, 144)
+            # Every sub-block has scale and minimum 8, and uniform codes have mean 7.5 and deviation 4.6.
+            step = (deviation or shape[-1] ** -0.5) / (8 * 4.6)
+            data[:, :16] = [*np.float16([step, 7.5 * step]).tobytes(), *[8] * 8, *[0x88] * 4]
+            return data
+
+        return f"{name}.weight", shape, synth.Q4_K, blocks
+
+    def floats(name, values):
+        return f"{name}.weight", values.shape, synth.F32, lambda: values.astype(np.float32)
+
+    tensors = [matrix("token_embd", tokens, width, deviation=1), matrix("output", tokens, width)]
+    tensors.append(floats("output_norm", np.ones(width)))
+    for layer in (f"blk.{index}" for index in range(layers)):
+        norms = {"attn_norm": width, "ffn_norm": width, "attn_q_norm": head, "attn_k_norm": head}
+        tensors += [floats(f"{layer}.{name}", np.ones(size)) for name, size in norms.items()]
+        tensors += [
+            floats(f"{layer}.ffn_gate_inp", random.normal(0, width**-0.5, (experts, width))),
+            matrix(f"{layer}.attn_q", heads * head, width),
+            *(matrix(f"{layer}.attn_{name}", kv_heads * head, width) for name in "kv"),
+            matrix(f"{layer}.attn_output", width, heads * head),
+            *(matrix(f"{layer}.ffn_{name}_exps", experts, neurons, width) for name in ("gate", "up")),
+            matrix(f"{layer}.ffn_down_exps", experts, width, neurons),
+        ]
+    sizes = {"block_count": layers, "context_length": 4096, "embedding_length": width, "feed_forward_length": neurons}
+    sizes |= {"expert_count": experts, "expert_used_count": 8, "expert_feed_forward_length": neurons}
+    attention = {"head_count": heads, "head_count_kv": kv_heads, "key_length": head, "value_length": head}
+    sizes |= {f"attention.{key}": size for key, size in attention.items()}
+    metadata = {key: value for key, value in vocabulary.kv.items() if key.startswith("tokenizer.")}
+    metadata |= {f"qwen3moe.{key}": (synth.U32, size) for key, size in sizes.items()}
+    metadata["general.architecture"] = (synth.STR, "qwen3moe")
+    metadata["qwen3moe.attention.layer_norm_rms_epsilon"] = (synth.FLT, 1e-6)
     synth.write_gguf(target, b"GGUF", metadata, tensors)
 
 
