@@ -13,6 +13,9 @@ use hearth_base::{During, Result, ensure, err};
 use crate::enums::ggml_type;
 use crate::types::llama_seq_id;
 
+/// Names, keys and paths are copied and quoted freely, so their length is bounded. GGUF's keys have the same limit.
+const MAX_NAME_BYTES: usize = 65_535;
+
 pub unsafe fn reference<'a, T>(pointer: *const T, name: &str) -> Result<&'a T> {
     // SAFETY: the pointer is NULL or points to a live value.
     unsafe { pointer.as_ref() }.ok_or_else(|| err!("{name} is NULL"))
@@ -31,6 +34,13 @@ pub unsafe fn slice<'a, T>(pointer: *const T, len: usize, name: &str) -> Result<
     check_array(pointer, len, name)?;
     // SAFETY: the pointer is aligned and not NULL, and the caller vouches for the length.
     Ok(unsafe { std::slice::from_raw_parts(pointer, len) })
+}
+
+/// An array that will be copied, of which there may be at most `limit` elements.
+pub unsafe fn list<'a, T>(pointer: *const T, len: usize, limit: usize, name: &str) -> Result<&'a [T]> {
+    ensure!(len <= limit, "{name} has {len} entries; the limit is {limit}");
+    // SAFETY: the caller's contract.
+    unsafe { slice(pointer, len, name) }
 }
 
 /// An array to write to, which may be NULL only if it is empty.
@@ -68,15 +78,24 @@ pub unsafe fn c_str<'a>(pointer: *const c_char, name: &str) -> Result<&'a CStr> 
     Ok(unsafe { CStr::from_ptr(pointer) })
 }
 
+/// A string that names something.
+pub unsafe fn short_str<'a>(pointer: *const c_char, name: &str) -> Result<&'a CStr> {
+    // SAFETY: the caller's contract.
+    let text = unsafe { c_str(pointer, name) }?;
+    ensure!(text.count_bytes() <= MAX_NAME_BYTES, "{name} is longer than the limit of {MAX_NAME_BYTES} bytes");
+    Ok(text)
+}
+
+/// A name in UTF-8.
 pub unsafe fn text<'a>(pointer: *const c_char, name: &str) -> Result<&'a str> {
     // SAFETY: the caller's contract.
-    unsafe { c_str(pointer, name) }?.to_str().during(|| name)
+    unsafe { short_str(pointer, name) }?.to_str().during(|| name)
 }
 
 /// A file name: any bytes on Unix, UTF-8 elsewhere.
 pub unsafe fn path(pointer: *const c_char, name: &str) -> Result<PathBuf> {
     // SAFETY: the caller's contract.
-    let text = unsafe { c_str(pointer, name) }?;
+    let text = unsafe { short_str(pointer, name) }?;
     #[cfg(unix)]
     let text = <std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(text.to_bytes());
     #[cfg(not(unix))]

@@ -175,7 +175,8 @@ pub extern "C" fn llama_batch_init(n_tokens: i32, embd: i32, n_seq_max: i32) -> 
         let (tokens, width) = (args::count(n_tokens, "n_tokens")?, args::count(embd, "embd")?);
         let sequences = args::count(n_seq_max, "n_seq_max")?;
         // Each token's list is an allocation of its own, so a wild count would fill memory before any of them failed.
-        ensure!(tokens <= 1 << 25, "a batch cannot hold {tokens} tokens");
+        let fits = tokens <= 1 << 25 && tokens.saturating_mul(sequences) <= 1 << 30;
+        ensure!(fits, "a batch cannot hold {tokens} tokens in {sequences} sequences each");
         let mut batch = llama_batch::EMPTY;
         // SAFETY: the batch holds only arrays that `allocate` made.
         batch.allocate(tokens, width, sequences).inspect_err(|_| unsafe { llama_batch_free(batch) })?;

@@ -20,7 +20,7 @@ pub unsafe extern "C" fn llama_split_path(
 ) -> i32 {
     // SAFETY: the caller's contract.
     guard("llama_split_path", 0, || unsafe {
-        let prefix = args::c_str(path_prefix, "path_prefix")?.to_bytes();
+        let prefix = args::short_str(path_prefix, "path_prefix")?.to_bytes();
         let path = [prefix, suffix(split_no, split_count).as_bytes()].concat();
         let length = args::write_text(&path, split_path, maxlen)?;
         Ok(if path.len() < maxlen { length } else { 0 })
@@ -39,7 +39,7 @@ pub unsafe extern "C" fn llama_split_prefix(
     // SAFETY: the caller's contract.
     guard("llama_split_prefix", 0, || unsafe {
         // A copy, in case the caller shortens its path in place.
-        let path = args::c_str(split_path, "split_path")?.to_bytes().to_vec();
+        let path = args::short_str(split_path, "split_path")?.to_bytes().to_vec();
         match path.strip_suffix(suffix(split_no, split_count).as_bytes()) {
             Some(prefix) if !prefix.is_empty() => args::write_text(prefix, split_prefix, maxlen),
             _ => Ok(0),

@@ -2,7 +2,6 @@
 
 use std::ffi::c_char;
 
-use hearth_capi::args;
 use hearth_capi::sampler::{construct, constructors, llama_sampler};
 use hearth_capi::types::llama_token;
 use hearth_capi::vocab::llama_vocab;
@@ -53,7 +52,7 @@ pub unsafe extern "C" fn llama_sampler_init_grammar_lazy(
     // SAFETY: the caller's contract.
     construct("llama_sampler_init_grammar_lazy", || unsafe {
         let words = constructors::strings(words, word_count, "trigger_words")?;
-        let tokens = args::slice(tokens, token_count, "trigger_tokens")?;
+        let tokens = constructors::trigger_list(tokens, token_count)?;
         constructors::grammar(vocab, text, root, Some(Triggers::with_words(tokens, &words)?))
     })
 }

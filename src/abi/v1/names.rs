@@ -41,7 +41,7 @@ pub extern "C" fn llama_load_mode_name(load_mode: llama_load_mode) -> *const c_c
 pub unsafe extern "C" fn llama_load_mode_from_str(name: *const c_char) -> llama_load_mode {
     guard("llama_load_mode_from_str", LLAMA_LOAD_MODE_AUTO, || {
         // SAFETY: the caller's contract.
-        let name = unsafe { args::c_str(name, "name") }?;
+        let name = unsafe { args::short_str(name, "name") }?;
         let entry = LOAD_MODES.iter().find(|(_, known)| *known == name);
         entry.map(|(mode, _)| *mode).ok_or_else(|| err!("unknown load mode {name:?}"))
     })

@@ -36,7 +36,7 @@ impl Scalars<'_> {
 
     pub unsafe fn write_value_of(&self, key: *const c_char, buffer: *mut c_char, size: usize) -> Result<i32> {
         // SAFETY: the caller's contract.
-        unsafe { deliver(self.0.get(&args::c_str(key, "key")?.to_string_lossy()).and_then(text), buffer, size) }
+        unsafe { deliver(self.0.get(&args::short_str(key, "key")?.to_string_lossy()).and_then(text), buffer, size) }
     }
 }
 
@@ -162,7 +162,7 @@ pub unsafe extern "C" fn llama_model_chat_template(model: *const llama_model, na
             let metadata = model.inner.metadata();
             let mut key = "tokenizer.chat_template".to_owned();
             if !name.is_null() {
-                key = format!("{key}.{}", args::c_str(name, "name")?.to_string_lossy());
+                key = format!("{key}.{}", args::short_str(name, "name")?.to_string_lossy());
             }
             if let Some(template) = metadata.bytes(&key)? {
                 return model.keep(template);

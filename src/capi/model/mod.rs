@@ -112,7 +112,7 @@ pub unsafe fn load_from_splits(
 ) -> *mut llama_model {
     // SAFETY: the caller's contract.
     guard("llama_model_load_from_splits", null_mut(), || unsafe {
-        let paths = args::slice(paths, count, "paths")?.iter().map(|&path| args::path(path, "a path"));
+        let paths = args::list(paths, count, u16::MAX.into(), "paths")?.iter().map(|&path| args::path(path, "a path"));
         load(Source::Splits(&paths.collect::<Result<Vec<_>>>()?), params)
     })
 }

@@ -13,6 +13,11 @@ use crate::args;
 use crate::types::llama_token;
 use crate::vocab::llama_vocab;
 
+/// The most tokens in a list of biases or triggers: four times the largest vocabularies.
+const MAX_TOKENS: usize = 1 << 20;
+/// The most strings in a list of breakers or triggers.
+const MAX_STRINGS: usize = 4096;
+
 /// Selects the highest logit.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_sampler_init_greedy() -> *mut llama_sampler {
@@ -96,7 +101,7 @@ pub unsafe extern "C" fn llama_sampler_init_logit_bias(
     let _ = n_vocab;
     construct("llama_sampler_init_logit_bias", || {
         // SAFETY: the caller's contract.
-        let biases = unsafe { args::slice(logit_bias, n_logit_bias.max(0) as usize, "logit_bias") }?;
+        let biases = unsafe { args::list(logit_bias, n_logit_bias.max(0) as usize, MAX_TOKENS, "logit_bias") }?;
         Ok(sampler::logit_bias(biases.iter().map(|entry| (entry.token, entry.bias)).collect()))
     })
 }
@@ -139,7 +144,7 @@ pub unsafe extern "C" fn llama_sampler_init_grammar_lazy_patterns(
     // SAFETY: the caller's contract.
     construct("llama_sampler_init_grammar_lazy_patterns", || unsafe {
         let patterns = strings(trigger_patterns, num_trigger_patterns, "trigger_patterns")?;
-        let tokens = args::slice(trigger_tokens, num_trigger_tokens, "trigger_tokens")?;
+        let tokens = trigger_list(trigger_tokens, num_trigger_tokens)?;
         grammar(vocab, grammar_str, grammar_root, Some(Triggers::new(tokens, &patterns)?))
     })
 }
@@ -163,7 +168,7 @@ pub unsafe fn dry(
         if breakers.is_null() || count == 0 {
             return Ok(Breakers::default());
         }
-        let pointers = args::slice(breakers, count, "seq_breakers")?;
+        let pointers = args::list(breakers, count, MAX_STRINGS, "seq_breakers")?;
         let texts: Vec<_> = pointers.iter().map(|&text| optional_text(text)).collect();
         Breakers::from_texts(&args::reference(vocab, "vocab")?.inner, &texts)
     };
@@ -181,16 +186,27 @@ pub unsafe fn grammar(
     unsafe {
         let vocab = args::reference(vocab, "vocab")?.inner.clone();
         let text = optional_text(text);
-        let root = if text.is_empty() { &[] } else { args::c_str(root, "grammar_root")?.to_bytes() };
+        let root = if text.is_empty() { &[] } else { args::short_str(root, "grammar_root")?.to_bytes() };
         sampler::grammar(vocab, text, root, triggers)
     }
+}
+
+/// The tokens that switch a lazy grammar on.
+pub unsafe fn trigger_list<'a>(tokens: *const llama_token, count: usize) -> Result<&'a [llama_token]> {
+    // SAFETY: the caller's contract.
+    unsafe { args::list(tokens, count, MAX_TOKENS, "trigger_tokens") }
 }
 
 /// An array of strings, none of which may be NULL.
 pub unsafe fn strings<'a>(list: *const *const c_char, count: usize, name: &str) -> Result<Vec<&'a [u8]>> {
     let entry = format!("an entry of {name}");
     // SAFETY: the caller's contract.
-    unsafe { args::slice(list, count, name)?.iter().map(|&text| Ok(args::c_str(text, &entry)?.to_bytes())).collect() }
+    unsafe {
+        args::list(list, count, MAX_STRINGS, name)?
+            .iter()
+            .map(|&text| Ok(args::short_str(text, &entry)?.to_bytes()))
+            .collect()
+    }
 }
 
 /// A string for which NULL means empty.

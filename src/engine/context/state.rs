@@ -340,6 +340,9 @@ impl<'a> Input<'a> {
     fn tokens(&mut self) -> Result<Vec<Token>> {
         self.header(FILE_MAGIC)?;
         let count = self.word()? as usize;
-        Ok(self.take(count.saturating_mul(4))?.as_chunks().0.iter().map(|&bytes| Token::from_le_bytes(bytes)).collect())
+        let (stored, mut tokens) = (self.take(count.saturating_mul(4))?, Vec::new());
+        tokens.try_reserve_exact(count)?;
+        tokens.extend(stored.as_chunks().0.iter().map(|&bytes| Token::from_le_bytes(bytes)));
+        Ok(tokens)
     }
 }

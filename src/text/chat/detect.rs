@@ -67,11 +67,14 @@ const SIGNATURES: &[(&str, &[&str])] = &[
     ("solar-open", &["<|begin|>", "<|end|>", "<|content|>"]),
 ];
 
+/// Only this much of a source is searched. Real ones have some tens of kilobytes.
+const MAX_SOURCE_BYTES: usize = 1 << 20;
+
 pub fn template(name_or_source: &[u8]) -> Option<&'static Template> {
     if let Some(named) = TEMPLATES.iter().find(|template| template.name.to_bytes() == name_or_source) {
         return Some(named);
     }
-    let source = String::from_utf8_lossy(name_or_source);
+    let source = String::from_utf8_lossy(&name_or_source[..name_or_source.len().min(MAX_SOURCE_BYTES)]);
     let appears = |&text: &&str| source.contains(text) || (text == INST && source.starts_with("mistral"));
     let (name, _) = SIGNATURES.iter().find(|(_, texts)| texts.iter().all(appears))?;
     TEMPLATES.iter().chain([&DOTS1]).find(|template| template.name.to_bytes() == name.as_bytes())

@@ -8,7 +8,7 @@ use hearth_base::{Result, err};
 
 use super::scanner::hex_value;
 
-const MAX_PATTERN_BYTES: usize = 64 << 10;
+pub(super) const MAX_PATTERN_BYTES: usize = 64 << 10;
 /// The engine recurses on groups, and hosts may call on small stacks.
 const MAX_NESTING: usize = 16;
 const PRIVATE_USE: u32 = 0xE000;

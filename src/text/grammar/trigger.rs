@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use hearth_base::Result;
+use hearth_base::{Result, ensure};
 
 use super::matcher::Matcher;
-use super::pattern::{Haystack, Pattern};
+use super::pattern::{Haystack, MAX_PATTERN_BYTES, Pattern};
 use crate::Token;
 
 /// The tokens and text patterns that switch a lazy grammar on.
@@ -27,6 +27,8 @@ impl Triggers {
         if words.is_empty() {
             return Self::new(tokens, &[]);
         }
+        let bytes: usize = words.iter().map(|word| word.len()).sum();
+        ensure!(bytes <= MAX_PATTERN_BYTES, "the trigger words have {bytes} bytes; the limit is {MAX_PATTERN_BYTES}");
         let escape = |word: &&[u8]| word.iter().map(|byte| format!("\\x{byte:02x}")).collect();
         Self::new(tokens, &[words.iter().map(escape).collect::<Vec<String>>().join("|").as_bytes()])
     }

@@ -15,6 +15,9 @@ use super::unigram::{Normalization, Unigram};
 use super::wordpiece::WordPiece;
 use super::{Attr, Encoder, Flags, Token, Vocab, VocabKind, buffer};
 
+/// Only this much of a name is looked at.
+const MAX_NAME_BYTES: usize = 4096;
+
 /// What `tokenizer.ggml.model` and `tokenizer.ggml.pre` say together.
 #[derive(Clone, Copy)]
 enum Model {
@@ -103,7 +106,7 @@ impl Model {
     fn read(metadata: &Metadata, pre: &str) -> Result<Option<Self>> {
         let bpe = |pre: &str, drop_whitespace| match Family::named(pre) {
             Some(family) => Ok(Self::Bpe { family, drop_whitespace }),
-            None => Err(err!("unknown pre-tokenizer type: '{pre}'")),
+            None => Err(err!("unknown pre-tokenizer type: '{pre:.60}'")),
         };
         let name = metadata.text("tokenizer.ggml.model")?.ok_or_else(|| missing("model"))?;
         Ok(Some(match name {
@@ -119,7 +122,7 @@ impl Model {
             }
             "gpt2" | "whitespace" => bpe(pre, name == "whitespace")?,
             _ => bail!(
-                "unsupported tokenizer '{name}' (supported: llama, gpt2, gemma4, whitespace, bert, t5, test, none)"
+                "unsupported tokenizer '{name:.60}' (supported: llama, gpt2, gemma4, whitespace, bert, t5, test, none)"
             ),
         }))
     }
@@ -177,7 +180,8 @@ fn missing(name: &str) -> hearth_base::Error {
 
 /// A name that only selects behaviour: empty if absent, and no reason to fail if badly encoded.
 fn lossy_text(metadata: &Metadata, key: &str) -> Result<String> {
-    Ok(String::from_utf8_lossy(metadata.bytes(key)?.unwrap_or_default()).into_owned())
+    let bytes = metadata.bytes(key)?.unwrap_or_default();
+    Ok(String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_NAME_BYTES)]).into_owned())
 }
 
 fn flag(metadata: &Metadata, name: &str, default: bool) -> Result<bool> {
@@ -218,7 +222,7 @@ fn read_flags(metadata: &Metadata, model: Model) -> Result<Flags> {
         None | Some("never") => false,
         Some("first") => is_bpe,
         Some("always") if !is_bpe => false,
-        Some(scheme) => bail!("metaspace prepend_scheme '{scheme}' is not supported for this tokenizer"),
+        Some(scheme) => bail!("metaspace prepend_scheme '{scheme:.60}' is not supported for this tokenizer"),
     };
     let default = model.default_flags();
     Ok(Flags {

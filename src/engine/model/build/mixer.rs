@@ -8,6 +8,8 @@ use crate::model::spec::*;
 use hearth_base::{Result, bail, ensure, err};
 use hearth_cpu::RopePairs;
 
+const MAX_HEADS: usize = 4096;
+
 pub struct Mixers<'a> {
     r: &'a Reader<'a>,
     width: usize,
@@ -77,6 +79,7 @@ impl<'a> Mixers<'a> {
 
     fn heads(&self, site: &Site, windowed: bool) -> Result<Heads> {
         let queries = self.r.required_at("attention.head_count", site.index)?;
+        ensure!(queries <= MAX_HEADS, "a layer has {queries} attention heads; the limit is {MAX_HEADS}");
         let kv = self.r.size_at("attention.head_count_kv", site.index)?.unwrap_or(queries);
         ensure!(queries % kv == 0, "{queries} attention heads cannot share {kv} key-value heads");
         let key_dim = self.size_for("attention.key_length", windowed)?.unwrap_or(self.width / queries);
