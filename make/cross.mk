@@ -1,8 +1,17 @@
-# The CPU kernels' tests on instruction sets that this machine lacks, under emulation.
-.PHONY: test-neon test-avx512
+# Instruction sets and systems that this machine lacks, under emulation. docs/install.md lists the tools.
+.PHONY: test-neon test-avx512 test-no-avx test-aarch64 test-windows type-check
 
+# The CPU kernels alone.
 test-neon:
-	tests/cross/neon.sh $(CARGO) $(CACHE)
+	HEARTH_TEST_ISA=neon tests/cross/cargo.sh $(CARGO) $(CACHE) aarch64-unknown-linux-gnu test -p hearth-cpu --lib
 
 test-avx512:
 	tests/cross/avx512.sh $(CARGO) $(CACHE)
+
+# The whole library.
+test-no-avx test-aarch64 test-windows:
+	tests/cross/platform.sh $(CARGO) $(CACHE) $(@:test-%=%)
+
+# macOS and MSVC.
+type-check:
+	tests/cross/platform.sh $(CARGO) $(CACHE) $@
