@@ -7,6 +7,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 import numpy as np
 import peers
@@ -75,6 +76,7 @@ def serve(library, model, *options):
         tempfile.TemporaryFile("w+", errors="replace") as log,
         library.start(*command, "--offline", *options, stdout=log, stderr=log) as process,
     ):
+        server.process, server.log = process.pid, Path(f"/proc/self/fd/{log.fileno()}").read_text
         try:
             wait_until(lambda: process.poll() is not None or server.is_ready())
             yield server

@@ -1,6 +1,7 @@
 //! Tests that span several crates.
 
 mod adapters;
+mod cache_model;
 mod cold;
 mod convert;
 mod decoding;

@@ -1,0 +1,197 @@
+//! Tiny models of any architecture and of odd sizes.
+//!
+//! Nothing here knows which tensors an architecture has: a model grows by being given whatever the loader says that it
+//! lacks. So a new architecture is fuzzed as soon as it loads.
+
+use hearth::model::ARCHITECTURES;
+use hearth::{DType, Depth, LoadOptions, Model, Source};
+use hearth_base::gguf::{Array, Gguf, Magic, Metadata, TensorSpec, Writer};
+
+use crate::choices::Choices;
+use crate::{host, vocabularies};
+
+const MAX_FILE_BYTES: usize = 2 << 20;
+const HUGE: u32 = 1 << 28;
+
+/// The first value of each is an ordinary one. Zero counts as missing.
+const SIZES: &[(&str, &[u32])] = &[
+    ("embedding_length", &[32, 64, 8, 33, 96, 256, 1, 2]),
+    ("block_count", &[2, 1, 1, 3]),
+    ("context_length", &[256, 1, 7, HUGE]),
+    ("attention.head_count", &[2, 1, 4, 3, 8, 17]),
+    ("attention.head_count_kv", &[1, 0, 2]),
+    ("attention.key_length", &[0, 0, 16, 7, 32, 2, 96, 1]),
+    ("attention.value_length", &[0, 0, 16, 7, 32, 2, 96, 1]),
+    ("attention.key_length_swa", &[0, 0, 8]),
+    ("attention.sliding_window", &[5, 0, 1, HUGE]),
+    ("attention.sliding_window_pattern", &[2, 0, 1, 3]),
+    ("attention.shared_kv_layers", &[0, 0, 1]),
+    ("attention.relative_buckets_count", &[8, 4, 5, 32, 128]),
+    ("rope.dimension_count", &[0, 0, 2, 8]),
+    ("rope.scaling.original_context_length", &[0, 1, 64]),
+    ("expert_count", &[4, 1, 3, 33]),
+    ("expert_used_count", &[2, 1, 3]),
+    ("expert_gating_func", &[1, 2]),
+    ("full_attention_interval", &[2, 1, 4]),
+    ("ssm.group_count", &[1, 2, 3]),
+    ("ssm.time_step_rank", &[2, 1, 3, 4]),
+    ("ssm.state_size", &[16, 1, 5, 32]),
+    ("embedding_length_per_layer_input", &[0, 0, 8]),
+    ("pooling_type", &[0, 1, 2, 3, 4]),
+];
+
+const NUMBERS: &[(&str, &[f32])] = &[
+    ("attention.layer_norm_epsilon", &[1e-5, 0.0]),
+    ("attention.layer_norm_rms_epsilon", &[1e-5, 0.0, f32::MAX]),
+    ("rope.freq_base", &[1e4, 0.0, 1.0, f32::MAX]),
+    ("rope.scaling.factor", &[0.0, 4.0, 1e-42, f32::MAX]),
+];
+
+/// Tensors that change a model by being there.
+const OPTIONAL: &[&str] = &[
+    "blk.0.ffn_gate_inp.weight",
+    "blk.0.ffn_gate_up_exps.weight",
+    "blk.0.ffn_up_shexp.weight",
+    "blk.0.ffn_gate_inp_shexp.weight",
+    "blk.0.attn_qkv.weight",
+    "blk.0.attn_qkv_gate.weight",
+    "blk.0.attn_q.bias",
+    "blk.0.attn_sinks.weight",
+    "blk.0.attn_norm_2.weight",
+    "blk.0.ffn_up.bias",
+    "blk.0.ffn_gate.bias",
+    "blk.0.ffn_down.scale",
+    "blk.0.layer_output_scale.weight",
+    "enc.blk.0.ffn_gate.weight",
+    "output.weight",
+    "cls.weight",
+    "cls.output.weight",
+    "rope_freqs.weight",
+    "token_types.weight",
+];
+
+/// A file's header, free to change before it is written.
+struct Outline {
+    magic: Magic,
+    metadata: Metadata,
+    tensors: Vec<TensorSpec>,
+}
+
+impl Outline {
+    fn header(&self) -> Option<Vec<u8>> {
+        let mut bytes = Vec::new();
+        Writer::new(&mut bytes, self.magic, &self.metadata, &self.tensors).ok()?;
+        Some(bytes)
+    }
+
+    /// Adds or reshapes a tensor. One of the first layer goes for the second too, which saves asking.
+    fn put(&mut self, name: &str, shape: &[usize], dtype: DType) {
+        let whole_blocks = shape.len() > 1 && shape[0].is_multiple_of(dtype.block_len());
+        let dtype = if whole_blocks { dtype } else { DType::F32 };
+        for name in [name.to_owned(), name.replace("blk.0.", "blk.1.")] {
+            self.tensors.retain(|tensor| tensor.name != name);
+            self.tensors.push(TensorSpec { name, dtype, shape: shape.to_vec() });
+        }
+    }
+
+    /// Meets the loader's complaints about tensors, one at a time, until it has none or another kind.
+    fn grow(&mut self, dtype: DType, any_length: impl Fn(&str) -> usize) -> Option<()> {
+        for _ in 0..400 {
+            let path = host::write("outline.gguf", &self.header()?);
+            let options = LoadOptions { depth: Depth::Header, ..Default::default() };
+            let Err(complaint) = Model::load(Source::Path(&path), options) else { break };
+            let complaint = complaint.to_string();
+            let Some((name, fault)) = complaint.split_once(": tensor ").and_then(|(_, rest)| rest.split_once(' '))
+            else {
+                break;
+            };
+            if fault == "is missing" {
+                self.put(name, &[1, 1, 1, 2], dtype);
+            } else if let Some((_, wanted)) = fault.split_once("where [") {
+                let lengths = wanted.split_once(']')?.0.split(", ");
+                let shape: Vec<_> = lengths.map(|len| len.parse().unwrap_or_else(|_| any_length(name))).collect();
+                self.put(name, &shape, dtype);
+            } else {
+                self.tensors.retain(|tensor| tensor.name != name);
+            }
+        }
+        Some(())
+    }
+}
+
+/// The header of the model that `choices` describe. Its first byte picks the architecture.
+pub fn header(choices: &mut Choices<'_>, vocabulary: Option<Metadata>) -> Option<Vec<u8>> {
+    let arch = choices.pick(ARCHITECTURES).name;
+    let magic = choices.pick(&[Magic::Gguf, Magic::PowerInfer, Magic::Gguf, Magic::Gguf]);
+    let mut outline = Outline { magic, metadata: Metadata::default(), tensors: Vec::new() };
+    for name in OPTIONAL.iter().filter(|_| choices.below(4) == 1) {
+        outline.put(name, &[1, 1, 1, 2], DType::F32);
+    }
+    let metadata = &mut outline.metadata;
+    metadata.set("general.architecture", arch);
+    SIZES.iter().for_each(|(key, sizes)| drop(metadata.set(&format!("{arch}.{key}"), choices.pick(sizes))));
+    NUMBERS.iter().for_each(|(key, numbers)| drop(metadata.set(&format!("{arch}.{key}"), choices.pick(numbers))));
+    metadata.set(&format!("{arch}.rope.scaling.type"), choices.pick(&["linear", "yarn", "longrope", "none"]));
+    let sections: Array = choices.pick(&[[3, 3, 2, 0], [HUGE, 0, 0, 1], [0, 0, 0, 1]]).into_iter().collect();
+    metadata.set(&format!("{arch}.rope.dimension_sections"), sections);
+    if let Some(activation) = choices.pick(&[None, None, Some("relu"), Some("drelu"), Some("fatrelu"), Some("gelu")]) {
+        metadata.set("hearth.ffn_activation", activation);
+    }
+
+    let vocabulary = vocabulary.unwrap_or_else(vocabularies::absent);
+    let tokens = vocabulary.array("tokenizer.ggml.tokens").ok()?.map_or(24, Array::len);
+    let weight_types: Vec<_> = DType::ALL.iter().copied().filter(|dtype| dtype.is_weight()).collect();
+    let (dtype, length) = (choices.pick(&weight_types), choices.pick(&[64, 32, 1, 3, 33, 256]));
+    outline.grow(dtype, |name| match name {
+        "token_embd.weight" => tokens,
+        _ if name.contains("conv1d") => length.min(4),
+        _ => length,
+    })?;
+    vocabulary.iter().for_each(|(key, value)| drop(outline.metadata.set(key, value.clone())));
+    outline.header()
+}
+
+/// Appends as much data as a header announces, unless that is unreasonable. The numbers are finite in any type.
+pub fn with_data(header: &[u8]) -> Vec<u8> {
+    let ends = Gguf::parse_header(header).map(|gguf| gguf.tensors.iter().map(|tensor| tensor.data.end).max());
+    let end = ends.ok().flatten().filter(|&end| end <= MAX_FILE_BYTES).unwrap_or(0).max(header.len());
+    let mut rng = fastrand::Rng::with_seed(1);
+    let pattern: Vec<u8> = (0..1021).flat_map(|_| (rng.u16(..) & 0x83ff | 0x3c00).to_le_bytes()).collect();
+    let mut file = pattern.repeat(end.div_ceil(pattern.len()));
+    file.truncate(end);
+    file[..header.len()].copy_from_slice(header);
+    file
+}
+
+/// The choices for an ordinary model of an architecture, perhaps with experts or in PowerInfer's format.
+pub fn ordinary(arch: &str, sparse: bool, experts: bool) -> [u8; 3] {
+    [ARCHITECTURES.iter().position(|known| known.name == arch).unwrap() as u8, sparse.into(), experts.into()]
+}
+
+/// A whole ordinary model that can tokenize.
+pub fn file(arch: &str) -> Vec<u8> {
+    let choices = ordinary(arch, arch == "bamboo", arch == "gpt-oss");
+    let vocabulary = if arch == "bert" { vocabularies::wordpiece() } else { vocabularies::sentencepiece() };
+    with_data(&header(&mut Choices(&choices), Some(vocabulary)).unwrap())
+}
+
+/// The header of a LoRA adapter for `file("llama")`.
+pub fn adapter_header() -> Vec<u8> {
+    let mut outline = Outline { magic: Magic::Gguf, metadata: Metadata::default(), tensors: Vec::new() };
+    for (key, value) in [("general.type", "adapter"), ("adapter.type", "lora"), ("general.architecture", "llama")] {
+        outline.metadata.set(key, value);
+    }
+    outline.metadata.set("adapter.lora.alpha", 2.0f32);
+    outline.metadata.set("adapter.alora.invocation_tokens", Array::from_iter([5u32, 6]));
+    let tokens = vocabularies::sentencepiece().array("tokenizer.ggml.tokens").unwrap().unwrap().len();
+    for (name, a, b) in [("blk.0.ffn_up", [32, 4], [4, 64]), ("token_embd", [4, tokens], [4, 32])] {
+        outline.put(&format!("{name}.weight.lora_a"), &a, DType::F32);
+        outline.put(&format!("{name}.weight.lora_b"), &b, DType::F16);
+    }
+    outline.header().unwrap()
+}
+
+/// A file with these keys and no tensors.
+pub fn keys_alone(metadata: Metadata) -> Vec<u8> {
+    Outline { magic: Magic::Gguf, metadata, tensors: Vec::new() }.header().unwrap()
+}
