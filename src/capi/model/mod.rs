@@ -70,8 +70,8 @@ pub unsafe fn with_model<T>(
 }
 
 unsafe fn load(source: Source<'_>, params: &llama_model_params) -> Result<*mut llama_model> {
-    // SAFETY: the callback and its data are the caller's, and live for this call.
     let mut progress = |share| {
+        // SAFETY: the callback and its data are the caller's, and live for this call.
         params.progress_callback.is_none_or(|report| unsafe { report(share, params.progress_callback_user_data) })
     };
     // SAFETY: the caller's contract.
