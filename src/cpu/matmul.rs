@@ -66,5 +66,6 @@ pub(crate) fn task_shape(
         _ => (unit, knob(4, 64)),
     };
     let tasks = rows.div_ceil(most.max(unit)).next_multiple_of(team.size()).max(1);
-    (task_tokens, rows.div_ceil(tasks).max(least).max(1).next_multiple_of(unit))
+    let task_rows = rows.div_ceil(tasks).max(least).max(1).next_multiple_of(unit);
+    (task_tokens, task_rows + knob(12, 0))
 }

@@ -1,7 +1,7 @@
 //! The scratch memory of the weight products.
 
 use crate::Isa;
-use crate::simd::weights::{GROUP, Input, InputGroup, Kernels, Scratch, SpanSums, Sums, Terms};
+use crate::simd::weights::{Aligned, GROUP, Input, InputGroup, Kernels, MAX_LANES, Scratch, SpanSums, Sums, Terms};
 use hearth_base::Result;
 use hearth_base::quant::Matrix;
 use hearth_base::sys::parts::Chunks;
@@ -35,6 +35,22 @@ pub(crate) struct Worker {
     pub values: Vec<f32>,
 }
 
+const BUFFERS: usize = 5;
+
+impl Worker {
+    fn buffers(&mut self) -> [&mut Aligned; BUFFERS] {
+        let ([panel, rows], [first, second]) = (self.scratch.buffers(), &mut self.sums);
+        [panel, rows, first.buffer(), second.buffer(), self.span_sums.buffer()]
+    }
+
+    /// Makes room for one token's products with a number of rows that varies up to `rows`.
+    pub fn expect_rows(&mut self, rows: usize) {
+        grown(&mut self.list, rows);
+        grown(&mut self.values, rows);
+        self.sums.iter_mut().for_each(|sums| _ = sums.buffer().take(rows.next_multiple_of(MAX_LANES) + MAX_LANES));
+    }
+}
+
 impl Default for Workspace {
     fn default() -> Self {
         Self::with_isa(Isa::chosen())
@@ -57,6 +73,22 @@ impl Workspace {
         room(&mut self.multiplier.groups, tokens.saturating_mul(cols.max(neurons)) / GROUP)?;
         room(&mut self.hidden, tokens.saturating_mul(neurons))?;
         try_resize(&mut self.selected, neurons, 0)
+    }
+
+    /// Gives every thread as much memory as any has needed. Which thread takes a task is chance, so without this one
+    /// could meet its first large task, and allocate, at any time.
+    pub fn level(&mut self) {
+        let workers = &mut self.multiplier.workers;
+        let (mut floats, mut list, mut values) = ([0; BUFFERS], 0, 0);
+        for worker in &mut *workers {
+            floats = std::array::from_fn(|index| worker.buffers()[index].values().len().max(floats[index]));
+            (list, values) = (list.max(worker.list.len()), values.max(worker.values.len()));
+        }
+        for worker in workers {
+            worker.buffers().into_iter().zip(floats).for_each(|(buffer, len)| _ = buffer.take(len));
+            grown(&mut worker.list, list);
+            grown(&mut worker.values, values);
+        }
     }
 }
 

@@ -9,6 +9,7 @@ mod random;
 
 use fastrand::Rng;
 use hearth_base::quant::{DType, Matrix};
+use hearth_base::sys::Buffer;
 use hearth_base::sys::pool::{Pool, Team};
 use hearth_cpu::{Activation, DenseFfn, Product, Selection, SparseFfn, Workspace, dense_ffn, matmul, sparse_ffn};
 use std::collections::HashMap;
@@ -16,7 +17,7 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 const BYTES: usize = 300 << 20;
-const TURNS: usize = 15;
+const TURNS: usize = 9;
 const TURN: Duration = Duration::from_millis(8);
 const WIDTH: usize = 4096;
 const NEURONS: usize = 11008;
@@ -97,7 +98,7 @@ impl Case {
     fn report(&mut self, name: &str) {
         self.timings.sort_by(|a, b| a.0.total_cmp(&b.0));
         let matrices = if matches!(self.kind, Kind::Dense | Kind::Sparse) { 3 } else { 1 };
-        print!("{name:30}");
+        print!("{name:36}");
         for (label, (seconds, bandwidth)) in [("median", self.timings[TURNS / 2]), ("best", self.timings[0])] {
             let rate = (matrices * self.rows * self.x.len()) as f64 / seconds;
             print!(" | {label} {:9.1} us {:5.1} GB/s {:4.0} G/s", seconds * 1e6, bandwidth / 1e9, rate / 1e9);
@@ -116,12 +117,12 @@ fn main() {
     for &Case { dtype, .. } in &cases {
         weights.entry(dtype).or_insert_with(|| {
             let blocks = random::random_blocks(&mut rng, dtype, 1_000_003 / dtype.block_bytes());
-            (blocks.repeat(BYTES / blocks.len()), 0)
+            let mut copies = Buffer::zeroed(BYTES / blocks.len() * blocks.len()).expect("memory");
+            copies.prefer_huge_pages();
+            copies.chunks_exact_mut(blocks.len()).for_each(|copy| copy.copy_from_slice(&blocks));
+            (copies, 0)
         });
     }
-    let file = hearth_base::sys::Mapping::open("/root/.cache/hearth/models/7b.dense.gguf".as_ref()).unwrap();
-    file.populate(200 << 20..1200 << 20);
-    let mut file_cursor = 0; // KNOB
     let mut workspace = Workspace::default();
     Pool::default().enter(threads, |team| {
         for _ in 0..TURNS {
@@ -132,8 +133,6 @@ fn main() {
                         .store(v.parse().unwrap(), std::sync::atomic::Ordering::Relaxed);
                 } // KNOB
                 let (weights, cursor) = weights.get_mut(&case.dtype).expect("made above");
-                let weights: &[u8] = if name.contains("@file") { &file[200 << 20..1200 << 20] } else { weights };
-                let cursor = if name.contains("@file") { &mut file_cursor } else { cursor }; // KNOB
                 let (start, mut calls, mut bytes) = (Instant::now(), 0, 0);
                 while start.elapsed() < TURN {
                     if name.contains("@hot") {

@@ -105,6 +105,7 @@ fn masked_products(
     worker: &mut Worker,
     update: impl Fn(usize, f32, f32) -> f32,
 ) -> u64 {
+    worker.expect_rows(CHUNK);
     let Worker { scratch, sums: [shared, own], values, .. } = worker;
     let mut demand = [0; CHUNK];
     masks.iter().flat_map(|mask| set_bits(mask)).for_each(|neuron| demand[neuron] += 1);

@@ -4,7 +4,7 @@ use super::neurons::{BATCH, CHUNK, Mask, Neurons};
 use super::selection::low_bits;
 use super::{FfnWork, Selection, set_bits};
 use crate::Activation;
-use crate::simd::weights::{Input, Kernels, Rows, SPAN, Terms, knob};
+use crate::simd::weights::{Input, Kernels, MAX_LANES, Rows, SPAN, Terms, knob};
 use crate::workspace::{Worker, Workspace, grown};
 use hearth_base::quant::Matrix;
 use hearth_base::sys::parts::{Chunks, Tiles};
@@ -82,11 +82,13 @@ impl Pass<'_> {
         selected.clear();
         selected.reserve(down_t.rows);
         selected.extend(self.selection.iter(token).map(|neuron| neuron as u32));
-        let share = selected.len().div_ceil(knob(6, SHARES)).max(LEAST_SHARE).next_multiple_of(8);
+        let share_of = |neurons: usize| neurons.div_ceil(knob(6, SHARES)).max(LEAST_SHARE).next_multiple_of(MAX_LANES);
+        let share = share_of(selected.len());
         let shares = &mut grown(shares, 2 * SHARES * out.len())[..selected.len().div_ceil(share) * out.len()];
         let bytes = AtomicU64::new(0);
         team.each_with(Chunks::new(shares, out.len()), self.workers, |task, sum, worker| {
             let selected = &selected[task * share..selected.len().min((task + 1) * share)];
+            worker.expect_rows(share_of(down_t.rows));
             let (live, read) = neurons.of_token(kernels, input, selected, worker);
             let rows = Rows::listed(down_t, &worker.list[..live]);
             bytes.fetch_add(read + rows.bytes(), Relaxed);

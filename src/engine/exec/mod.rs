@@ -171,10 +171,12 @@ impl Executor {
         pass: impl FnOnce(&mut Cpu<'_>, Option<&mut Accelerator>) -> Result<R>,
     ) -> Result<(R, Work)> {
         self.host.products.reserve(step.tokens(), self.widest.input, self.widest.neurons)?;
-        self.pool.enter(threads, |team| {
+        let outcome = self.pool.enter(threads, |team| {
             let mut cpu = Cpu::new(team, &mut self.host, step, adapters);
             Ok((pass(&mut cpu, self.gpu.as_mut())?, cpu.work))
-        })
+        });
+        self.host.products.level();
+        outcome
     }
 
     pub fn gpu(&self) -> Option<&Accelerator> {

@@ -28,10 +28,14 @@ struct StripSums<S: Simd> {
     offset: S::Float,
 }
 
-/// A code is converted where it lies in its word, or, if it is signed, at the top.
+/// A code is converted where it lies in its word, unless its top bit would be taken wrongly for a sign, or not for one.
 #[inline(always)]
-fn place_of<C: Codes>(column: usize) -> usize {
-    if C::SIGNED { 24 } else { 8 * (column % 4) }
+fn place_of<S: Simd, C: Codes>(column: usize) -> usize {
+    match (C::SIGNED, S::UNSIGNED_CODES) {
+        (true, false) => 24,
+        (true, true) => 8 * (column % 4 % 3),
+        (false, _) => 8 * (column % 4),
+    }
 }
 
 pub struct AlongAddArgs {
@@ -59,8 +63,12 @@ impl<S: Simd> Sink<S> for StripAdder<'_, S> {
         self.sums.offset = simd.mul_add(group.halves[0].offset, self.factor, self.sums.offset);
         unrolled!(for quad in [0, 1, 2, 3, 4, 5, 6, 7] {
             for (byte, sum) in self.sums.columns[4 * quad..][..4].iter_mut().enumerate() {
-                let place = place_of::<C>(byte);
-                let code = simd.and(simd.shift_left(group.quads[quad], place - 8 * byte), simd.int(255 << place));
+                let place = place_of::<S, C>(byte);
+                let moved = match place >= 8 * byte {
+                    true => simd.shift_left(group.quads[quad], place - 8 * byte),
+                    false => simd.shift_right(group.quads[quad], 8 * byte - place),
+                };
+                let code = simd.and(moved, simd.int(255 << place));
                 *sum = simd.mul_add(simd.convert(code), scale, *sum);
             }
         });
@@ -108,7 +116,7 @@ impl<C: Codes> Kernel for Unstripe<C> {
             for first in (0..GROUP).step_by(S::LANES) {
                 let mut units = [0.0; MAX_LANES];
                 for (lane, unit) in units.iter_mut().enumerate() {
-                    *unit = 1.0 / (1u32 << place_of::<C>(first + lane)) as f32;
+                    *unit = 1.0 / (1u32 << place_of::<S, C>(first + lane)) as f32;
                 }
                 let columns = strided::<S>(sums.wrapping_add(first * S::LANES).cast(), 4 * S::LANES);
                 for fourth in (0..S::LANES).step_by(4) {

@@ -166,7 +166,7 @@ impl Simd for Avx2 {
         fn load_f16(from: *const u16) -> __m256 = _mm256_cvtph_ps(_mm_loadu_si128(from.cast()));
         fn load_bf16(from: *const u16) -> __m256 =
             _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))));
-        fn load_i8(from: *const i8) -> __m256 = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast())));
+        fn load_codes(from: *const i8) -> __m256 = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast())));
         fn gather_words(rows: &Lanes, offset: usize) -> [__m256i; 4] = {
             let mut pairs = [_mm256_setzero_si256(); 4];
             for (lane, pair) in pairs.iter_mut().enumerate() {

@@ -1,11 +1,20 @@
 //! Sixteen lanes with AVX-512 and VNNI.
 
-use super::avx2::{gather_eight, gather_eight_leading};
+use super::avx2::{gather_eight, gather_eight_inner, gather_eight_leading};
 use super::vector::{Kernel, Lanes, MAX_LANES, Simd, loads, operations};
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 #[derive(Clone, Copy)]
 pub struct Avx512(());
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn pin(mut a: __m512i) -> __m512i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {} */", inout(zmm_reg) a, options(nomem, nostack, preserves_flags)) };
+    a
+}
 
 impl Avx512 {
     operations! {
@@ -26,8 +35,8 @@ impl Avx512 {
 
 impl Simd for Avx512 {
     const LANES: usize = 16;
-    /// VNNI wants unsigned codes, so the sign bit is flipped.
-    const SIGNED_BIAS: f32 = 128.0;
+    const REGISTERS: usize = 32;
+    const UNSIGNED_CODES: bool = true;
     type Int = __m512i;
     type Float = __m512;
 
@@ -51,7 +60,10 @@ impl Simd for Avx512 {
         fn dot(partial: __m512i, codes: __m512i, inputs: __m512i) -> __m512i =
             _mm512_dpbusd_epi32(partial, codes, inputs);
         fn dot_signed(sum: __m512i, codes: __m512i, inputs: __m512i) -> __m512i =
-            _mm512_dpbusd_epi32(sum, _mm512_xor_si512(codes, _mm512_set1_epi8(i8::MIN)), inputs);
+            _mm512_dpbusd_epi32(sum, codes, inputs);
+        fn signed_codes(bytes: __m512i) -> __m512i = _mm512_xor_si512(bytes, _mm512_set1_epi8(i8::MIN));
+
+        fn pin(a: __m512i) -> __m512i = pin(a);
 
         fn float(value: f32) -> __m512 = _mm512_set1_ps(value);
         fn convert(a: __m512i) -> __m512 = _mm512_cvtepi32_ps(a);
@@ -70,7 +82,7 @@ impl Simd for Avx512 {
         fn load_f16(from: *const u16) -> __m512 = _mm512_cvtph_ps(_mm256_loadu_si256(from.cast()));
         fn load_bf16(from: *const u16) -> __m512 =
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))));
-        fn load_i8(from: *const i8) -> __m512 = _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())));
+        fn load_codes(from: *const i8) -> __m512 = _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast())));
         fn gather_words(rows: &Lanes, offset: usize) -> [__m512i; 4] = {
             let mut fours = [_mm512_setzero_si512(); 4];
             for (lane, four) in fours.iter_mut().enumerate() {
@@ -82,6 +94,10 @@ impl Simd for Avx512 {
         };
         fn gather_f16(rows: &Lanes, offset: usize) -> __m512 =
             _mm512_cvtph_ps(_mm256_setr_m128i(gather_eight(rows, offset), gather_eight(&rows[8..], offset)));
+        fn gather_inner_f16(rows: &Lanes, offset: usize) -> __m512 = {
+            let (low, high) = (gather_eight_inner(rows, offset), gather_eight_inner(&rows[8..], offset));
+            _mm512_cvtph_ps(_mm256_setr_m128i(low, high))
+        };
         fn gather_leading_f16(blocks: &Lanes, len: usize) -> __m512 = {
             let (low, high) = (gather_eight_leading(blocks[0], len), gather_eight_leading(blocks[8], len));
             _mm512_cvtph_ps(_mm256_setr_m128i(low, high))

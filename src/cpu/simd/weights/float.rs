@@ -54,7 +54,7 @@ fn prefetch_column<E: Element>(ahead: Option<&Lanes>, rows: usize, col: usize) {
     }
 }
 
-/// The most tokens that a [`FloatDot`] takes.
+/// The most tokens that a dot product kernel takes.
 pub const DOT_TOKENS: usize = 4;
 
 pub struct FloatDotArgs {

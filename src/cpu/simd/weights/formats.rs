@@ -28,7 +28,7 @@ pub trait Codes {
     const DEPTH: usize;
     /// Scales in a group.
     const SCALES: usize = 1;
-    /// Whether codes are signed bytes, which have no offset.
+    /// Whether codes are signed bytes, which need no offset unless [`Simd::UNSIGNED_CODES`] holds.
     const SIGNED: bool = false;
 }
 
@@ -182,6 +182,15 @@ fn centred<S: Simd>(simd: S, scale: S::Float, zero: f32) -> Affine<S> {
     Affine { scale, offset: simd.mul(scale, simd.float(-zero)) }
 }
 
+/// The group `scale * byte`, for signed bytes.
+#[inline(always)]
+fn signed<S: Simd>(simd: S, mut quads: [S::Int; 8], scale: S::Float) -> Group<S> {
+    for quad in &mut quads {
+        *quad = simd.signed_codes(*quad);
+    }
+    Group { quads, halves: [centred(simd, scale, if S::UNSIGNED_CODES { 128.0 } else { 0.0 }); 2] }
+}
+
 #[inline(always)]
 fn looked_up<S: Simd>(simd: S, table: &[i8; 16], mut quads: [S::Int; 8]) -> [S::Int; 8] {
     for quad in &mut quads {
@@ -302,8 +311,7 @@ formats! {
     }
 
     Q8_0: Signed, |simd, block, sink| {
-        let affine = centred(simd, block.half(simd, 0), 0.0);
-        sink.take::<Signed>(simd, &Group { quads: block.eight_words(simd, 2), halves: [affine; 2] });
+        sink.take::<Signed>(simd, &signed(simd, block.eight_words(simd, 2), block.half(simd, 0)));
     }
 
     MXFP4: FiveBit, |simd, block, sink| {
@@ -323,7 +331,7 @@ formats! {
 
     IQ4_NL: Signed, |simd, block, sink| {
         let quads = looked_up(simd, &IQ4_VALUES, block.nibbles(simd, 2));
-        sink.take::<Signed>(simd, &Group { quads, halves: [centred(simd, block.half(simd, 0), 0.0); 2] });
+        sink.take::<Signed>(simd, &signed(simd, quads, block.half(simd, 0)));
     }
 
     IQ4_XS: Signed, |simd, block, sink| {
@@ -332,9 +340,8 @@ formats! {
         let mut high = simd.shift_right(first, 12);
         for group in 0..8 {
             let count = simd.convert(simd.or(simd.and(low, simd.int(15)), simd.and(high, simd.int(48))));
-            let affine = centred(simd, from_minus_32(simd, unit, count), 0.0);
             let quads = looked_up(simd, &IQ4_VALUES, block.nibbles(simd, 8 + 16 * group));
-            sink.take::<Signed>(simd, &Group { quads, halves: [affine; 2] });
+            sink.take::<Signed>(simd, &signed(simd, quads, from_minus_32(simd, unit, count)));
             (low, high) = (simd.shift_right(low, 4), simd.shift_right(high, 2));
         }
     }

@@ -24,7 +24,6 @@ pub struct InputGroup {
 pub struct Input<'a> {
     pub floats: &'a [f32],
     pub groups: &'a [InputGroup],
-
     pub cols: usize,
     pub tokens: usize,
 }

@@ -1,5 +1,6 @@
 //! Kernels for quantized weights. Two are compiled for each format; the rest work on unpacked groups.
 
+use super::float::DOT_TOKENS;
 use super::formats::{Block, Codes, Format, Group, Sink};
 use super::input::{GROUP, InputGroup};
 use super::vector::{Kernel, Lanes, MAX_LANES, Simd, prefetch_run};
@@ -142,10 +143,8 @@ fn add_scaled<S: Simd, C: Codes, const R: usize, const T: usize>(
         let input_sum = simd.float(if C::SCALES == 1 { inputs[t].sum } else { inputs[t].half_sums[half] });
         for r in 0..R {
             let (affine, total) = (&weights[r].halves[half], &mut totals[t][r]);
-            if !C::SIGNED {
+            if !C::SIGNED || S::UNSIGNED_CODES {
                 *total = simd.mul_add(affine.offset, input_sum, *total);
-            } else if S::SIGNED_BIAS != 0.0 {
-                *total = simd.mul_add(simd.mul(affine.scale, simd.float(-S::SIGNED_BIAS)), input_sum, *total);
             }
             let scale = simd.mul(affine.scale, simd.float(inputs[t].scale));
             *total = simd.mul_add(simd.convert(sums[t][r]), scale, *total);
@@ -155,39 +154,43 @@ fn add_scaled<S: Simd, C: Codes, const R: usize, const T: usize>(
 
 pub struct DotArgs {
     pub run: Run,
-    /// One for each group of the run.
-    pub input: *const InputGroup,
-    /// One sum for each lane.
-    pub out: *mut f32,
+    /// For each token, one group for each of the run's.
+    pub inputs: [*const InputGroup; DOT_TOKENS],
+    /// For each token, one sum for each lane.
+    pub out: *mut [[f32; MAX_LANES]; DOT_TOKENS],
 }
 
-/// One token times a row in each lane, straight from the file's bytes.
-pub struct Dot<F>(PhantomData<F>);
+/// `T` tokens times a row in each lane, straight from the file's bytes.
+pub struct Dot<F, const T: usize>(PhantomData<F>);
 
-struct Multiplier<S: Simd> {
-    input: *const InputGroup,
-    total: [[S::Float; 1]; 1],
+struct Multiplier<S: Simd, const T: usize> {
+    inputs: [*const InputGroup; DOT_TOKENS],
+    group: usize,
+    totals: [[S::Float; 1]; T],
 }
 
-impl<S: Simd> Sink<S> for Multiplier<S> {
+impl<S: Simd, const T: usize> Sink<S> for Multiplier<S, T> {
     #[inline(always)]
     fn take<C: Codes>(&mut self, simd: S, group: &Group<S>) {
-        // SAFETY: `DotArgs` has an input for each group.
-        accumulate::<S, C, 1, 1>(simd, [group], [unsafe { &*self.input }], &mut self.total);
-        self.input = self.input.wrapping_add(1);
+        // SAFETY: `DotArgs` has an input for each token and group.
+        let inputs = std::array::from_fn(|t| unsafe { &*self.inputs[t].add(self.group) });
+        accumulate::<S, C, 1, T>(simd, [group], inputs, &mut self.totals);
+        self.group += 1;
     }
 }
 
-impl<F: Format> Kernel for Dot<F> {
+impl<F: Format, const T: usize> Kernel for Dot<F, T> {
     type Args = DotArgs;
 
     #[inline(always)]
     unsafe fn run<S: Simd>(simd: S, args: &DotArgs) {
-        let mut sink = Multiplier::<S> { input: args.input, total: [[simd.float(0.0)]] };
+        let mut sink = Multiplier::<S, T> { inputs: args.inputs, group: 0, totals: [[simd.float(0.0)]; T] };
         // SAFETY: the caller's promise.
         unsafe {
             walk::<S, F>(simd, args.run, &mut sink);
-            simd.store(args.out, sink.total[0][0]);
+            for (t, [total]) in sink.totals.into_iter().enumerate() {
+                simd.store((*args.out)[t].as_mut_ptr(), total);
+            }
         }
     }
 }
@@ -262,7 +265,7 @@ impl<C: Codes, const T: usize> Kernel for Tile<C, T> {
                     *token = &*input.add(t * input_stride + group);
                 }
                 accumulate::<S, C, 2, T>(simd, [&*first.add(group), &*second.add(group)], inputs, &mut totals);
-                if T > 2 {
+                if 4 * T >= S::REGISTERS {
                     // The integer sums need the registers, so these are better off in memory.
                     std::hint::black_box(&mut totals);
                 }
@@ -334,7 +337,7 @@ impl Kernel for AddRows {
                         let out = args.out.add(index * GROUP + 16 * half + col);
                         let mut total = simd.load(out);
                         for lane in 0..S::LANES {
-                            let codes = simd.load_i8(rows.codes[lane].as_ptr().add(col));
+                            let codes = simd.load_codes(rows.codes[lane].as_ptr().add(col));
                             total = simd.mul_add(codes, simd.float(rows.scales[lane]), total);
                         }
                         simd.store(out, simd.add(simd.float(offset), total));
@@ -362,7 +365,7 @@ impl Kernel for Expand {
                 for lane in 0..S::LANES {
                     let (scale, offset) = (simd.float(rows.scales[lane]), simd.float(rows.offsets[lane]));
                     for col in (0..16).step_by(S::LANES) {
-                        let weights = simd.mul_add(simd.load_i8(rows.codes[lane].as_ptr().add(col)), scale, offset);
+                        let weights = simd.mul_add(simd.load_codes(rows.codes[lane].as_ptr().add(col)), scale, offset);
                         simd.store(args.out.add(lane * args.out_stride + 16 * half + col), weights);
                     }
                 }

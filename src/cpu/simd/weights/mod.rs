@@ -31,6 +31,7 @@ pub use input::{GROUP, Input, InputGroup};
 pub use multiply::Sums;
 pub use rows::Rows;
 pub use transposed::{SPAN, SpanSums, Terms};
+pub use vector::MAX_LANES;
 
 use crate::Isa;
 use along::*;
@@ -50,7 +51,6 @@ type Entry<Args> = unsafe fn(&Args);
 pub struct Kernels {
     lanes: usize,
     quantize: Entry<QuantizeArgs>,
-
     integer: [IntegerKernels; 13],
     /// For F32, F16 and BF16.
     float: [FloatKernels; 3],
@@ -66,7 +66,8 @@ struct IntegerKernels {
     dtype: DType,
     scales: usize,
     prefetch: Prefetch,
-    dot: Entry<DotArgs>,
+    /// For one token, for two and for [`DOT_TOKENS`].
+    dots: [Entry<DotArgs>; 3],
     unpack: Entry<UnpackArgs>,
     /// With the tokens that each takes, most first.
     tiles: [(usize, Entry<TileArgs>); 3],
@@ -91,7 +92,7 @@ impl IntegerKernels {
             dtype: F::DTYPE,
             scales: F::Codes::SCALES,
             prefetch: if F::IN_ORDER { Prefetch::Gaps } else { Prefetch::Always },
-            dot: S::run::<Dot<F>>,
+            dots: [S::run::<Dot<F, 1>>, S::run::<Dot<F, 2>>, S::run::<Dot<F, DOT_TOKENS>>],
             unpack: S::run::<Unpack<F>>,
             tiles: [
                 (4, S::run::<Tile<F::Codes, 4>>),
@@ -124,7 +125,6 @@ impl Kernels {
         Self {
             lanes: S::LANES,
             quantize: S::run::<Quantize>,
-
             integer: [
                 IntegerKernels::with_along::<S, formats::Q4_0>(),
                 IntegerKernels::new::<S, formats::Q4_K>(),
@@ -202,6 +202,12 @@ pub struct Scratch {
     rows: Aligned,
 }
 
+impl Scratch {
+    pub fn buffers(&mut self) -> [&mut Aligned; 2] {
+        [&mut self.panel, &mut self.rows]
+    }
+}
+
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
 struct Line([f32; 16]);
@@ -213,18 +219,18 @@ unsafe impl Pod for Line {}
 
 /// Floats that start on a cache line. It only grows.
 #[derive(Default)]
-struct Aligned(Vec<Line>);
+pub struct Aligned(Vec<Line>);
 
 impl Aligned {
     /// `len` values, with whatever they held before.
-    fn take(&mut self, len: usize) -> &mut [f32] {
+    pub fn take(&mut self, len: usize) -> &mut [f32] {
         if self.0.len() * 16 < len {
             self.0.resize(len.div_ceil(16), Line([0.0; 16]));
         }
         &mut bytemuck::cast_slice_mut(&mut self.0)[..len]
     }
 
-    fn values(&self) -> &[f32] {
+    pub fn values(&self) -> &[f32] {
         bytemuck::cast_slice(&self.0)
     }
 }

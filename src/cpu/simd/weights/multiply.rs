@@ -31,6 +31,10 @@ impl Sums {
         values
     }
 
+    pub fn buffer(&mut self) -> &mut Aligned {
+        &mut self.values
+    }
+
     /// A token's product with each row.
     pub fn token(&self, token: usize) -> &[f32] {
         &self.values.values()[token * self.stride..][..self.rows]
@@ -79,8 +83,7 @@ impl Kernels {
             Some(kernels) => {
                 assert!(input.groups.len() * GROUP == input.floats.len());
                 match input.tokens {
-                    1 => self.integer_dots(kernels, &rows, &input, sums),
-                    ..=FEW_TOKENS => self.streamed_tiles(kernels, &rows, &input, scratch, sums),
+                    ..=FEW_TOKENS => self.integer_dots(kernels, &rows, &input, sums),
                     _ => self.integer_tiles(kernels, &rows, &input, scratch, sums),
                 }
             }
@@ -89,90 +92,23 @@ impl Kernels {
         }
     }
 
+    /// For a few tokens: each row is read from start to end, and nothing is stored on the way.
     fn integer_dots(&self, kernels: &IntegerKernels, rows: &Rows<'_>, input: &Input<'_>, sums: &mut Sums) {
-        let deal = rows.streamed(self.lanes);
-        let out = sums.start(1, rows, &deal);
-        rows.each_round(&deal, kernels.prefetch, |round, lanes, ahead| {
-            let mut results = [0.0; MAX_LANES];
-            let run = Run { rows: lanes, ahead, start: 0, end: rows.row_bytes };
-            // SAFETY: the run is whole rows, and the input has as many columns.
-            unsafe { (kernels.dot)(&DotArgs { run, input: input.groups.as_ptr(), out: results.as_mut_ptr() }) };
-            for (lane, &result) in results[..deal.width].iter().enumerate() {
-                out[deal.position(round, lane)] = result;
-            }
-        });
-    }
-
-    /// Unpacks columns of two vectors of rows, and adds their products to `2 * lanes` sums for each token.
-    /// `between` runs before each tile.
-    #[allow(clippy::too_many_arguments)]
-    #[inline]
-    fn panel_products(
-        &self,
-        kernels: &IntegerKernels,
-        runs: [Run; 2],
-        cols: &Range<usize>,
-        input: &Input<'_>,
-        scratch: &mut Scratch,
-        out: &mut [f32],
-        out_stride: usize,
-        mut between: impl FnMut(),
-    ) {
-        let (groups, input_stride) = (cols.len() / GROUP, input.cols / GROUP);
-        let panel_len = groups * self.lanes * GROUP_BYTES / size_of::<f32>();
-        let first = scratch.panel.take(2 * panel_len).as_mut_ptr();
-        let panels = [first.cast::<u8>(), first.wrapping_add(panel_len).cast()];
-        for (run, panel) in runs.into_iter().zip(panels) {
-            // SAFETY: the run is `cols` of the rows, for which the panel has just been sized.
-            unsafe { (kernels.unpack)(&UnpackArgs { run, panel }) };
-        }
-        assert!(input.tokens == 0 || out.len() >= (input.tokens - 1) * out_stride + 2 * self.lanes);
-        for (token, tile) in token_runs(input.tokens, &kernels.tiles) {
-            between();
-            let args = TileArgs {
-                panels: panels.map(<*mut u8>::cast_const),
-                groups,
-                input: input.groups[token * input_stride + cols.start / GROUP..].as_ptr(),
-                input_stride,
-                out: out[token * out_stride..].as_mut_ptr(),
-                out_stride,
-            };
-            // SAFETY: the tile's tokens and columns lie within the input, and `out` was checked above.
-            unsafe { tile(&args) };
-        }
-    }
-
-    /// For a few tokens: each row is read once from start to end, as for one token.
-    fn streamed_tiles(
-        &self,
-        kernels: &IntegerKernels,
-        rows: &Rows<'_>,
-        input: &Input<'_>,
-        scratch: &mut Scratch,
-        sums: &mut Sums,
-    ) {
-        let deal = if super::knob(8, 1) == 1 { rows.streamed(2 * self.lanes) } else { rows.adjacent(2 * self.lanes) };
+        let (deal, groups) = (rows.streamed(self.lanes), input.cols / GROUP);
         let (out, stride) = (sums.start(input.tokens, rows, &deal), deal.width * deal.rounds);
-        for round in 0..deal.rounds {
-            let lanes = [0, self.lanes].map(|first| rows.lanes(&deal, round, first, self.lanes));
-            let ahead = [0, self.lanes].map(|first| rows.ahead(&deal, round, first, self.lanes));
-            let mut results = [0.0; FEW_TOKENS * 2 * MAX_LANES];
-            for cols in column_runs(input.cols, super::knob(9, 256)) {
-                let Range { start, end } = rows.byte_range(&cols);
-                let runs = [0, 1].map(|side| Run {
-                    rows: &lanes[side],
-                    ahead: if super::knob(7, 1) == 1 { &ahead[side] } else { null() },
-                    start,
-                    end,
-                });
-                self.panel_products(kernels, runs, &cols, input, scratch, &mut results, deal.width, || {});
-            }
-            for (out, results) in out.chunks_exact_mut(stride).zip(results.chunks_exact(deal.width)) {
-                for (lane, &result) in results.iter().enumerate() {
-                    out[deal.position(round, lane)] = result;
+        let mut results = [[0.0; MAX_LANES]; DOT_TOKENS];
+        rows.each_round(&deal, kernels.prefetch, |round, lanes, ahead| {
+            for first in (0..input.tokens).step_by(DOT_TOKENS) {
+                let tokens = DOT_TOKENS.min(input.tokens - first);
+                let inputs = std::array::from_fn(|t| input.groups[(first + t.min(tokens - 1)) * groups..].as_ptr());
+                let run = Run { rows: lanes, ahead: if first == 0 { ahead } else { null() }, start: 0, end: rows.row_bytes };
+                // SAFETY: the run is whole rows, and the inputs have as many columns.
+                unsafe { kernels.dots[tokens.min(3) - 1](&DotArgs { run, inputs, out: &mut results }) };
+                for (token, results) in (first..).zip(&results[..tokens]) {
+                    deal.collect(round, results, &mut out[token * stride..]);
                 }
             }
-        }
+        });
     }
 
     /// For many tokens: a run of columns meets every panel before the next run starts, so it stays in the L2 cache.
@@ -184,17 +120,35 @@ impl Kernels {
         scratch: &mut Scratch,
         sums: &mut Sums,
     ) {
-        let deal = rows.adjacent(2 * self.lanes);
-        let (out, stride) = (sums.start(input.tokens, rows, &deal), deal.width * deal.rounds);
+        let (deal, input_stride) = (rows.adjacent(2 * self.lanes), input.cols / GROUP);
+        let (out, out_stride) = (sums.start(input.tokens, rows, &deal), deal.width * deal.rounds);
         let rows_per_tile = deal.width.div_ceil(input.tokens / kernels.tiles[0].0);
         let mut steps = panel_steps(&deal, input.cols, super::knob(10, PANEL_COLS)).peekable();
         while let Some((round, cols)) = steps.next() {
-            let lanes = [0, self.lanes].map(|first| rows.lanes(&deal, round, first, self.lanes));
-            let Range { start, end } = rows.byte_range(&cols);
-            let runs = [0, 1].map(|side| Run { rows: &lanes[side], ahead: null(), start, end });
+            let (Range { start, end }, groups) = (rows.byte_range(&cols), cols.len() / GROUP);
+            let panel_len = groups * self.lanes * GROUP_BYTES / size_of::<f32>();
+            let room = scratch.panel.take(2 * panel_len).as_mut_ptr();
+            let panels = [0, 1].map(|side| {
+                let lanes = rows.lanes(&deal, round, side * self.lanes, self.lanes);
+                let (run, panel) = (Run { rows: &lanes, ahead: null(), start, end }, room.wrapping_add(side * panel_len).cast());
+                // SAFETY: the run is `cols` of the rows, for which the panel has just been sized.
+                unsafe { (kernels.unpack)(&UnpackArgs { run, panel }) };
+                panel.cast_const()
+            });
             let mut upcoming = upcoming(rows, &deal, steps.peek());
-            let between = || upcoming.by_ref().take(rows_per_tile).for_each(prefetch_bytes);
-            self.panel_products(kernels, runs, &cols, input, scratch, &mut out[round * deal.width..], stride, between);
+            for (token, tile) in token_runs(input.tokens, &kernels.tiles) {
+                upcoming.by_ref().take(rows_per_tile).for_each(prefetch_bytes);
+                let args = TileArgs {
+                    panels,
+                    groups,
+                    input: input.groups[token * input_stride + cols.start / GROUP..].as_ptr(),
+                    input_stride,
+                    out: out[token * out_stride + round * deal.width..].as_mut_ptr(),
+                    out_stride,
+                };
+                // SAFETY: the tile's tokens and columns lie within the input, and `out` has whole rounds.
+                unsafe { tile(&args) };
+            }
         }
     }
 
@@ -216,9 +170,7 @@ impl Kernels {
                 // SAFETY: rows and inputs all have `cols` elements.
                 unsafe { dot(&FloatDotArgs { weights, inputs, out: &mut results }) };
                 for (out, results) in out[first * stride..].chunks_exact_mut(stride).zip(&results) {
-                    for (lane, &result) in results[..width].iter().enumerate() {
-                        out[deal.position(round, lane)] = result;
-                    }
+                    deal.collect(round, results, out);
                 }
             }
         });

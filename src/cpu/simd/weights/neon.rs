@@ -41,6 +41,7 @@ impl Neon {
 
 impl Simd for Neon {
     const LANES: usize = 4;
+    const REGISTERS: usize = 32;
     type Int = uint32x4_t;
     type Float = float32x4_t;
 
@@ -79,7 +80,7 @@ impl Simd for Neon {
         fn load_f16(from: *const u16) -> float32x4_t = Self(()).widen_f16(from.cast::<uint16x4_t>().read_unaligned());
         fn load_bf16(from: *const u16) -> float32x4_t =
             vreinterpretq_f32_u32(vshll_n_u16::<16>(from.cast::<uint16x4_t>().read_unaligned()));
-        fn load_i8(from: *const i8) -> float32x4_t = {
+        fn load_codes(from: *const i8) -> float32x4_t = {
             let bytes = vcreate_s8(from.cast::<u32>().read_unaligned().into());
             vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(bytes))))
         };

@@ -144,4 +144,12 @@ impl Deal {
     pub fn position(&self, round: usize, lane: usize) -> usize {
         round * self.round_step + lane * self.lane_step
     }
+
+    /// Puts each lane's result in its row's place.
+    #[inline]
+    pub fn collect(&self, round: usize, results: &[f32; MAX_LANES], out: &mut [f32]) {
+        for (lane, &result) in results[..self.width].iter().enumerate() {
+            out[self.position(round, lane)] = result;
+        }
+    }
 }

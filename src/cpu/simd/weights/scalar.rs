@@ -100,7 +100,7 @@ impl Simd for Scalar {
         bf16::from_bits(unsafe { from.read_unaligned() }).to_f32()
     }
 
-    unsafe fn load_i8(self, from: *const i8) -> f32 {
+    unsafe fn load_codes(self, from: *const i8) -> f32 {
         // SAFETY: the caller's promise.
         f32::from(unsafe { *from })
     }

@@ -59,6 +59,10 @@ impl Terms {
 pub struct SpanSums(Aligned);
 
 impl SpanSums {
+    pub fn buffer(&mut self) -> &mut Aligned {
+        &mut self.0
+    }
+
     /// [`SPAN`] values, of which those beyond the span's columns mean nothing.
     pub fn token(&self, token: usize) -> &[f32] {
         &self.0.values()[token * SPAN_STRIDE..][..SPAN]

@@ -23,8 +23,9 @@ pub trait Simd: Copy {
     const LANES: usize;
     /// Whether [`dot`](Self::dot) sums in 16 bits, and so must be widened before it overflows.
     const NARROW_DOT: bool = false;
-    /// What [`dot_signed`](Self::dot_signed) adds to every weight code.
-    const SIGNED_BIAS: f32 = 0.0;
+    /// Whether [`signed_codes`](Self::signed_codes) adds 128, because the set multiplies only unsigned codes.
+    const UNSIGNED_CODES: bool = false;
+    const REGISTERS: usize = 16;
 
     type Int: Copy;
     type Float: Copy;
@@ -51,7 +52,12 @@ pub trait Simd: Copy {
     fn widen(self, partial: Self::Int) -> Self::Int {
         partial
     }
-    /// Like [`dot`](Self::dot) for signed codes and plain sums. No input may be -128.
+    /// Readies signed bytes for [`dot_signed`](Self::dot_signed) and [`load_codes`](Self::load_codes).
+    #[inline(always)]
+    fn signed_codes(self, bytes: Self::Int) -> Self::Int {
+        bytes
+    }
+    /// Like [`dot`](Self::dot) for codes of all eight bits and plain sums. No input may be -128.
     fn dot_signed(self, sum: Self::Int, codes: Self::Int, inputs: Self::Int) -> Self::Int;
 
     /// Returns `a`, which the compiler must have in a register at this point. Otherwise it reorders a tile's integer
@@ -96,7 +102,7 @@ pub trait Simd: Copy {
     unsafe fn load_bf16(self, from: *const u16) -> Self::Float;
     /// # Safety
     /// As for [`load`](Self::load).
-    unsafe fn load_i8(self, from: *const i8) -> Self::Float;
+    unsafe fn load_codes(self, from: *const i8) -> Self::Float;
 
     /// Reads four 32-bit words from each lane's row; vector `i` gets every row's word `i`.
     ///
@@ -159,12 +165,12 @@ pub fn prefetch(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults.
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
     }
     #[cfg(target_arch = "aarch64")]
     // SAFETY: a prefetch never faults.
     unsafe {
-        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
     let _ = address;
 }
