@@ -78,7 +78,7 @@ impl Case {
         match self.kind {
             Kind::Read => team.each(64, |task, (), _| {
                 let part = &up.data[task * up.data.len() / 64..][..up.data.len() / 64];
-                black_box(part.iter().step_by(64).fold(0, |bits, byte| bits ^ byte));
+                black_box(part.iter().fold(0, |bits, byte| bits ^ byte));
             }),
             Kind::Matrix => matmul(team, workspace, x, &mut [Product { weights: up, out }]),
             Kind::Dense => {

@@ -3,7 +3,7 @@
 use super::float::DOT_TOKENS;
 use super::formats::{Block, Codes, Format, Group, Sink};
 use super::input::{GROUP, InputGroup};
-use super::vector::{Kernel, Lanes, MAX_LANES, Simd, prefetch_run};
+use super::vector::{Kernel, Lanes, MAX_LANES, Simd, prefetch, prefetch_run};
 use std::marker::PhantomData;
 
 /// Bytes in an unpacked [`Group`], for each lane.
@@ -20,6 +20,28 @@ pub struct Run {
     pub end: usize,
 }
 
+/// Prefetches a large block of a few rows with each group. All at once, the requests would stall the arithmetic.
+struct Prefetcher<'a, K> {
+    sink: &'a mut K,
+    ahead: Option<&'a Lanes>,
+    start: usize,
+    bytes: usize,
+    lane: usize,
+}
+
+impl<S: Simd, K: Sink<S>> Sink<S> for Prefetcher<'_, K> {
+    #[inline(always)]
+    fn take<C: Codes>(&mut self, simd: S, group: &Group<S>) {
+        if let Some(ahead) = self.ahead {
+            for _ in 0..S::LANES.div_ceil(8) {
+                prefetch_run(ahead[self.lane % S::LANES].wrapping_add(self.start), self.bytes);
+                self.lane += 1;
+            }
+        }
+        self.sink.take::<C>(simd, group);
+    }
+}
+
 /// # Safety
 /// The run must be readable, and `sink` must have room for its groups.
 #[inline(always)]
@@ -29,12 +51,11 @@ unsafe fn walk<S: Simd, F: Format>(simd: S, run: Run, sink: &mut impl Sink<S>) {
     let (rows, ahead) = unsafe { (*run.rows, run.ahead.as_ref()) };
     let mut start = run.start;
     if F::DTYPE.block_len() > GROUP {
+        let mut sink = Prefetcher { sink, ahead, start, bytes, lane: 0 };
         while start < run.end {
-            for row in ahead.map_or(&[][..], |ahead| &ahead[..S::LANES]) {
-                prefetch_run(row.wrapping_add(start), bytes);
-            }
+            (sink.start, sink.lane) = (start, 0);
             // SAFETY: the block lies within the run.
-            F::unpack(simd, unsafe { Block::new(&rows, start, bytes) }, sink);
+            F::unpack(simd, unsafe { Block::new(&rows, start, bytes) }, &mut sink);
             start += bytes;
         }
         return;
@@ -46,7 +67,20 @@ unsafe fn walk<S: Simd, F: Format>(simd: S, run: Run, sink: &mut impl Sink<S>) {
         F::unpack(simd, unsafe { Block::new(&rows, 0, bytes) }, sink);
         start = bytes;
     }
-    if let Some(ahead) = ahead {
+    if let Some(ahead) = ahead
+        && super::knob(2, 1) == 1
+    {
+        for line in (run.start..run.end).step_by(64) {
+            for row in &ahead[..S::LANES] {
+                prefetch(row.wrapping_add(line));
+            }
+            while start < run.end.min(line + 64) {
+                // SAFETY: as above, and it is not the first of its row.
+                F::unpack(simd, unsafe { Block::later(&rows, start, bytes) }, sink);
+                start += bytes;
+            }
+        }
+    } else if let Some(ahead) = ahead {
         // The rows ahead are fetched one after another, as fast as all the lanes together read.
         let share = ((run.end - run.start) / bytes).div_ceil(S::LANES) * bytes;
         for row in &ahead[..S::LANES] {
@@ -80,7 +114,14 @@ fn accumulate<S: Simd, C: Codes, const R: usize, const T: usize>(
     totals: &mut [[S::Float; R]; T],
 ) {
     let quads = 8 / C::SCALES;
-    let depth = if S::NARROW_DOT { C::DEPTH } else { quads };
+    // A lone sum is cut in two, or each product would wait for the one before.
+    let depth = if S::NARROW_DOT {
+        C::DEPTH
+    } else if R * T == 1 {
+        4
+    } else {
+        quads
+    };
     unrolled!(for half in [0, 1] {
         if half < C::SCALES {
             let (mut sums, mut partials) = ([[simd.int(0); R]; T], [[simd.int(0); R]; T]);
@@ -116,7 +157,7 @@ fn add_quad<S: Simd, C: Codes, const R: usize, const T: usize>(
                 true => simd.dot_signed(partials[t][r], codes[r], input),
                 false => simd.dot(partials[t][r], codes[r], input),
             };
-            partials[t][r] = if T > 1 { simd.pin(partial) } else { partial };
+            partials[t][r] = if T > 1 || quad % 4 == 3 { simd.pin(partial) } else { partial };
         }
     }
 }

@@ -101,7 +101,8 @@ impl Kernels {
             for first in (0..input.tokens).step_by(DOT_TOKENS) {
                 let tokens = DOT_TOKENS.min(input.tokens - first);
                 let inputs = std::array::from_fn(|t| input.groups[(first + t.min(tokens - 1)) * groups..].as_ptr());
-                let run = Run { rows: lanes, ahead: if first == 0 { ahead } else { null() }, start: 0, end: rows.row_bytes };
+                let run =
+                    Run { rows: lanes, ahead: if first == 0 { ahead } else { null() }, start: 0, end: rows.row_bytes };
                 // SAFETY: the run is whole rows, and the inputs have as many columns.
                 unsafe { kernels.dots[tokens.min(3) - 1](&DotArgs { run, inputs, out: &mut results }) };
                 for (token, results) in (first..).zip(&results[..tokens]) {
@@ -130,7 +131,8 @@ impl Kernels {
             let room = scratch.panel.take(2 * panel_len).as_mut_ptr();
             let panels = [0, 1].map(|side| {
                 let lanes = rows.lanes(&deal, round, side * self.lanes, self.lanes);
-                let (run, panel) = (Run { rows: &lanes, ahead: null(), start, end }, room.wrapping_add(side * panel_len).cast());
+                let (run, panel) =
+                    (Run { rows: &lanes, ahead: null(), start, end }, room.wrapping_add(side * panel_len).cast());
                 // SAFETY: the run is `cols` of the rows, for which the panel has just been sized.
                 unsafe { (kernels.unpack)(&UnpackArgs { run, panel }) };
                 panel.cast_const()

@@ -93,7 +93,7 @@ impl<'a> Rows<'a> {
     pub(super) fn ahead(&self, deal: &Deal, round: usize, first: usize, count: usize) -> Lanes {
         match deal.streams {
             true => {
-                let distance = super::knob(0, 512);
+                let distance = super::knob(0, 1024);
                 self.lanes(deal, round, first, count).map(|row| row.wrapping_add(distance))
             }
             false => self.lanes(deal, round + 1, first, count),

@@ -89,7 +89,7 @@ impl Kernels {
             sums.fill(0.0);
             let sums = sums.as_mut_ptr();
             for (position, &factor) in factors.iter().enumerate() {
-                let (row, ahead) = (rows.row(position).as_ptr(), rows.row(position + 1).as_ptr());
+                let (row, ahead) = (rows.row(position).as_ptr(), rows.row(position + super::knob(7, 2)).as_ptr());
                 // SAFETY: the row and the sums are `count` strips long.
                 unsafe { (kernels.add)(&AlongAddArgs { row, ahead, factor, sums, count }) };
             }
