@@ -26,6 +26,4 @@ pub use kv::{KvLayer, KvShape};
 pub use matmul::{Product, matmul};
 pub use norm::{NormKind, norm};
 pub use rope::{RopePairs, rope};
-#[doc(hidden)]
-pub use simd::weights::KNOBS;
 pub use workspace::Workspace;

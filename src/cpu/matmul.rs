@@ -1,6 +1,6 @@
 //! Dense matrix products, shared among a team.
 
-use crate::simd::weights::{Kernels, Rows, knob};
+use crate::simd::weights::{Kernels, Rows};
 use crate::workspace::{Multiplier, Workspace};
 use hearth_base::quant::Matrix;
 use hearth_base::sys::parts::{Chain, Tiles};
@@ -62,10 +62,9 @@ pub(crate) fn task_shape(
     let unit = kernels.tile_rows();
     let (least, most) = match tokens {
         // Long streams for the prefetchers, yet short enough that the threads finish together.
-        ..=8 => (16_000 / row_bytes, knob(3, 300_000) / row_bytes),
-        _ => (unit, knob(4, 64)),
+        ..=8 => (16_000 / row_bytes, 300_000 / row_bytes),
+        _ => (unit, 64),
     };
     let tasks = rows.div_ceil(most.max(unit)).next_multiple_of(team.size()).max(1);
-    let task_rows = rows.div_ceil(tasks).max(least).max(1).next_multiple_of(unit);
-    (task_tokens, task_rows + knob(12, 0))
+    (task_tokens, rows.div_ceil(tasks).max(least).max(1).next_multiple_of(unit))
 }

@@ -24,9 +24,22 @@ enum Bytes {
 }
 
 /// A whole file, read-only. Shrinking a file while it is mapped is unsupported.
-pub struct Mapping(Bytes);
+pub struct Mapping {
+    /// Comes first, so that it has stopped before the bytes go.
+    #[cfg(target_os = "linux")]
+    collapser: std::sync::OnceLock<Option<super::huge::Collapser>>,
+    bytes: Bytes,
+}
 
 impl Mapping {
+    fn new(bytes: Bytes) -> Self {
+        Self {
+            #[cfg(target_os = "linux")]
+            collapser: std::sync::OnceLock::new(),
+            bytes,
+        }
+    }
+
     pub fn open(path: &Path) -> Result<Self> {
         Self::map(&Self::open_file(path)?).during(|| path.display())
     }
@@ -40,11 +53,11 @@ impl Mapping {
 
     pub fn map(file: &File) -> Result<Self> {
         if file.metadata()?.len() == 0 {
-            return Ok(Self(Bytes::Copied(Buffer::default())));
+            return Ok(Self::new(Bytes::Copied(Buffer::default())));
         }
         // SAFETY: the mapping is read-only and no byte pattern is invalid for its readers. That the file is not cut
         // while it is mapped is a documented condition of use.
-        Ok(Self(Bytes::Mapped(unsafe { Mmap::map(file) }.during(|| "cannot map the file")?)))
+        Ok(Self::new(Bytes::Mapped(unsafe { Mmap::map(file) }.during(|| "cannot map the file")?)))
     }
 
     /// Reads the file, reporting the bytes done so far; an error from `progress` stops the read.
@@ -60,23 +73,31 @@ impl Mapping {
             progress(done)
         });
         file.seek(SeekFrom::Start(position))?;
-        outcome.map(|()| Self(Bytes::Copied(buffer)))
+        outcome.map(|()| Self::new(Bytes::Copied(buffer)))
     }
 
     /// Asks that the file be read and mapped in huge pages, which loads it faster. Every fault then reads megabytes,
     /// so this suits only a file that will be resident whole.
     pub fn prefer_huge_pages(&self) {
         #[cfg(target_os = "linux")]
-        if let Bytes::Mapped(map) = &self.0 {
+        if let Bytes::Mapped(map) = &self.bytes {
             // Only a hint: kernels and file systems without large folios refuse or ignore it.
             let _ = map.advise(memmap2::Advice::HugePage);
+        }
+    }
+
+    /// Moves what the page cache holds of the file in small pages to huge ones, in the background.
+    pub fn collapse_small_pages(&self) {
+        #[cfg(target_os = "linux")]
+        if let Bytes::Mapped(map) = &self.bytes {
+            self.collapser.get_or_init(|| super::huge::Collapser::start(map.as_ptr().addr(), map.len()));
         }
     }
 
     /// Maps the pages of `range` ahead of use, which is much cheaper than faulting them in one by one.
     pub fn populate(&self, range: Range<usize>) {
         #[cfg(unix)]
-        if let Bytes::Mapped(map) = &self.0 {
+        if let Bytes::Mapped(map) = &self.bytes {
             // Hints only: the pages are faulted in on demand where the kernel refuses them.
             #[cfg(target_os = "linux")]
             if map.advise_range(memmap2::Advice::PopulateRead, range.start, range.len()).is_ok() {
@@ -90,7 +111,7 @@ impl Mapping {
 
     /// The bytes, unless they are a file's.
     pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {
-        if let Bytes::Copied(buffer) = &mut self.0 { Some(buffer) } else { None }
+        if let Bytes::Copied(buffer) = &mut self.bytes { Some(buffer) } else { None }
     }
 
     /// Pins the bytes in RAM until the mapping is dropped.
@@ -109,7 +130,7 @@ impl Mapping {
 
 impl From<Buffer<u8>> for Mapping {
     fn from(buffer: Buffer<u8>) -> Self {
-        Self(Bytes::Copied(buffer))
+        Self::new(Bytes::Copied(buffer))
     }
 }
 
@@ -118,7 +139,7 @@ impl Deref for Mapping {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        match &self.0 {
+        match &self.bytes {
             Bytes::Mapped(map) => map,
             Bytes::Copied(buffer) => buffer,
         }

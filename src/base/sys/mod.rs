@@ -5,6 +5,8 @@ mod buffer;
 #[cfg(target_os = "linux")]
 mod defaults;
 pub mod disk;
+#[cfg(target_os = "linux")]
+mod huge;
 mod limit;
 mod mapping;
 pub mod parts;

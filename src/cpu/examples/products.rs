@@ -2,7 +2,8 @@
 //!
 //! `cargo run --release -p hearth-cpu --example products -- [THREADS] CASE...`, where a case is
 //! `TYPE:ROWSxCOLS:TOKENS` for a matrix, `dense:TYPE:TOKENS` or `sparse:TYPE:TOKENS` for the FFN of a 7B model, or
-//! `read` for a plain pass over memory. The cases take turns, so that noise hits them alike.
+//! `read` for a plain pass over memory. With `@hot` at its end a case reads the same weights every time. The cases take
+//! turns, so that noise hits them alike.
 
 #[path = "../product_tests/random.rs"]
 mod random;
@@ -112,7 +113,7 @@ fn main() {
     let threads = names.first().and_then(|first| first.parse().ok()).inspect(|_| drop(names.remove(0))).unwrap_or(2);
     let mut rng = Rng::with_seed(1);
     let mut cases: Vec<_> =
-        names.iter().map(|name| Case::parse(name.split('@').next().unwrap(), &mut rng).expect("a case")).collect();
+        names.iter().map(|name| Case::parse(name.trim_end_matches("@hot"), &mut rng).expect("a case")).collect();
     let mut weights = HashMap::new();
     for &Case { dtype, .. } in &cases {
         weights.entry(dtype).or_insert_with(|| {
@@ -127,17 +128,12 @@ fn main() {
     Pool::default().enter(threads, |team| {
         for _ in 0..TURNS {
             for (case, name) in cases.iter_mut().zip(&names) {
-                hearth_cpu::KNOBS.iter().for_each(|k| k.store(usize::MAX, std::sync::atomic::Ordering::Relaxed)); // KNOB
-                for (k, v) in name.split('@').skip(1).filter_map(|s| s.split_once('=')) {
-                    hearth_cpu::KNOBS[k.parse::<usize>().unwrap()]
-                        .store(v.parse().unwrap(), std::sync::atomic::Ordering::Relaxed);
-                } // KNOB
                 let (weights, cursor) = weights.get_mut(&case.dtype).expect("made above");
                 let (start, mut calls, mut bytes) = (Instant::now(), 0, 0);
                 while start.elapsed() < TURN {
-                    if name.contains("@hot") {
+                    if name.ends_with("@hot") {
                         *cursor = 0;
-                    } // KNOB
+                    }
                     bytes += case.call(team, &mut workspace, weights, cursor);
                     calls += 1;
                 }

@@ -2,7 +2,7 @@
 
 use super::set_bits;
 use crate::Activation;
-use crate::simd::weights::{Input, Kernels, Rows, knob};
+use crate::simd::weights::{Input, Kernels, Rows};
 use crate::workspace::{Worker, grown};
 use hearth_base::quant::Matrix;
 use std::ops::Range;
@@ -112,7 +112,7 @@ fn masked_products(
 
     let (mut list, mut len) = ([0; CHUNK], 0);
     let (mut popular, mut positions) = (Mask::default(), [0; CHUNK]);
-    for neuron in (0..CHUNK).filter(|&neuron| knob(5, 4) * demand[neuron] > masks.len() + 3 && masks.len() > 1) {
+    for neuron in (0..CHUNK).filter(|&neuron| 4 * demand[neuron] > masks.len() + 3 && masks.len() > 1) {
         popular[neuron / 64] |= 1 << (neuron % 64);
         (list[len], positions[neuron]) = (neuron as u32, len);
         len += 1;

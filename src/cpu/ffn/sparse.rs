@@ -4,7 +4,7 @@ use super::neurons::{BATCH, CHUNK, Mask, Neurons};
 use super::selection::low_bits;
 use super::{FfnWork, Selection, set_bits};
 use crate::Activation;
-use crate::simd::weights::{Input, Kernels, MAX_LANES, Rows, SPAN, Terms, knob};
+use crate::simd::weights::{Input, Kernels, MAX_LANES, Rows, SPAN, Terms};
 use crate::workspace::{Worker, Workspace, grown};
 use hearth_base::quant::Matrix;
 use hearth_base::sys::parts::{Chunks, Tiles};
@@ -82,9 +82,9 @@ impl Pass<'_> {
         selected.clear();
         selected.reserve(down_t.rows);
         selected.extend(self.selection.iter(token).map(|neuron| neuron as u32));
-        let share_of = |neurons: usize| neurons.div_ceil(knob(6, SHARES)).max(LEAST_SHARE).next_multiple_of(MAX_LANES);
+        let share_of = |neurons: usize| neurons.div_ceil(SHARES).max(LEAST_SHARE).next_multiple_of(MAX_LANES);
         let share = share_of(selected.len());
-        let shares = &mut grown(shares, 2 * SHARES * out.len())[..selected.len().div_ceil(share) * out.len()];
+        let shares = &mut grown(shares, SHARES * out.len())[..selected.len().div_ceil(share) * out.len()];
         let bytes = AtomicU64::new(0);
         team.each_with(Chunks::new(shares, out.len()), self.workers, |task, sum, worker| {
             let selected = &selected[task * share..selected.len().min((task + 1) * share)];

@@ -164,6 +164,7 @@ impl Files {
                         }
                         report(tensor.range.end)?;
                     }
+                    part.bytes.collapse_small_pages();
                 }
             }
             done += part.bytes.len();

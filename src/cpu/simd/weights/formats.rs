@@ -65,8 +65,6 @@ pub trait Sink<S: Simd> {
 
 pub trait Format {
     const DTYPE: DType;
-    /// Whether a block is read from front to back, which is what hardware prefetchers can follow.
-    const IN_ORDER: bool = Self::DTYPE.block_len() == 32 || matches!(Self::DTYPE, DType::Q4_K | DType::IQ4_XS);
     type Codes: Codes;
 
     /// Gives `sink` every group of the block.

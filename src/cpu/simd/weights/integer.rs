@@ -67,9 +67,8 @@ unsafe fn walk<S: Simd, F: Format>(simd: S, run: Run, sink: &mut impl Sink<S>) {
         F::unpack(simd, unsafe { Block::new(&rows, 0, bytes) }, sink);
         start = bytes;
     }
-    if let Some(ahead) = ahead
-        && super::knob(2, 1) == 1
-    {
+    if let Some(ahead) = ahead {
+        // A line of every row in turn: several streams keep more requests in flight than one.
         for line in (run.start..run.end).step_by(64) {
             for row in &ahead[..S::LANES] {
                 prefetch(row.wrapping_add(line));
@@ -79,22 +78,6 @@ unsafe fn walk<S: Simd, F: Format>(simd: S, run: Run, sink: &mut impl Sink<S>) {
                 F::unpack(simd, unsafe { Block::later(&rows, start, bytes) }, sink);
                 start += bytes;
             }
-        }
-    } else if let Some(ahead) = ahead {
-        // The rows ahead are fetched one after another, as fast as all the lanes together read.
-        let share = ((run.end - run.start) / bytes).div_ceil(S::LANES) * bytes;
-        for row in &ahead[..S::LANES] {
-            let (mut next, end) = (row.wrapping_add(run.start), run.end.min(start + share));
-
-            while start < end {
-                prefetch_run(next, S::LANES * bytes);
-                next = next.wrapping_add(S::LANES * bytes);
-                // SAFETY: as above, and it is not the first of its row.
-                F::unpack(simd, unsafe { Block::later(&rows, start, bytes) }, sink);
-                start += bytes;
-            }
-            // What a short last share leaves out.
-            prefetch_run(next, (row.addr() + run.end).saturating_sub(next.addr()));
         }
     }
     while start < run.end {

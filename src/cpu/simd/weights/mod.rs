@@ -41,7 +41,6 @@ use formats::{Codes, Format};
 use hearth_base::quant::DType;
 use input::{Quantize, QuantizeArgs};
 use integer::*;
-use rows::Prefetch;
 use vector::Simd;
 
 /// A [`vector::Kernel`] compiled for one instruction set.
@@ -65,7 +64,6 @@ pub struct Kernels {
 struct IntegerKernels {
     dtype: DType,
     scales: usize,
-    prefetch: Prefetch,
     /// For one token, for two and for [`DOT_TOKENS`].
     dots: [Entry<DotArgs>; 3],
     unpack: Entry<UnpackArgs>,
@@ -91,7 +89,6 @@ impl IntegerKernels {
         Self {
             dtype: F::DTYPE,
             scales: F::Codes::SCALES,
-            prefetch: if F::IN_ORDER { Prefetch::Gaps } else { Prefetch::Always },
             dots: [S::run::<Dot<F, 1>>, S::run::<Dot<F, 2>>, S::run::<Dot<F, DOT_TOKENS>>],
             unpack: S::run::<Unpack<F>>,
             tiles: [
@@ -233,12 +230,4 @@ impl Aligned {
     pub fn values(&self) -> &[f32] {
         bytemuck::cast_slice(&self.0)
     }
-}
-
-pub static KNOBS: [std::sync::atomic::AtomicUsize; 16] =
-    [const { std::sync::atomic::AtomicUsize::new(usize::MAX) }; 16];
-#[inline]
-pub fn knob(index: usize, default: usize) -> usize {
-    let value = KNOBS[index].load(std::sync::atomic::Ordering::Relaxed);
-    if value == usize::MAX { default } else { value }
 }

@@ -2,7 +2,7 @@
 
 use super::float::{DOT_TOKENS, FloatDotArgs, FloatRows, FloatTileArgs, InterleaveArgs, WidenArgs};
 use super::integer::{DotArgs, GROUP_BYTES, Run, TileArgs, UnpackArgs};
-use super::rows::{Deal, Prefetch};
+use super::rows::Deal;
 use super::vector::{Lanes, MAX_LANES, prefetch_run};
 use super::{Aligned, Entry, GROUP, Input, IntegerKernels, Kernels, Rows, Scratch};
 use hearth_base::quant::dequantize_row;
@@ -97,7 +97,7 @@ impl Kernels {
         let (deal, groups) = (rows.streamed(self.lanes), input.cols / GROUP);
         let (out, stride) = (sums.start(input.tokens, rows, &deal), deal.width * deal.rounds);
         let mut results = [[0.0; MAX_LANES]; DOT_TOKENS];
-        rows.each_round(&deal, kernels.prefetch, |round, lanes, ahead| {
+        rows.each_round(&deal, |round, lanes, ahead| {
             for first in (0..input.tokens).step_by(DOT_TOKENS) {
                 let tokens = DOT_TOKENS.min(input.tokens - first);
                 let inputs = std::array::from_fn(|t| input.groups[(first + t.min(tokens - 1)) * groups..].as_ptr());
@@ -124,7 +124,7 @@ impl Kernels {
         let (deal, input_stride) = (rows.adjacent(2 * self.lanes), input.cols / GROUP);
         let (out, out_stride) = (sums.start(input.tokens, rows, &deal), deal.width * deal.rounds);
         let rows_per_tile = deal.width.div_ceil(input.tokens / kernels.tiles[0].0);
-        let mut steps = panel_steps(&deal, input.cols, super::knob(10, PANEL_COLS)).peekable();
+        let mut steps = panel_steps(&deal, input.cols, PANEL_COLS).peekable();
         while let Some((round, cols)) = steps.next() {
             let (Range { start, end }, groups) = (rows.byte_range(&cols), cols.len() / GROUP);
             let panel_len = groups * self.lanes * GROUP_BYTES / size_of::<f32>();
@@ -159,7 +159,7 @@ impl Kernels {
         let (width, dot) = direct.unwrap_or(&self.float[0]).dots[usize::from(input.tokens > 1)];
         let deal = rows.streamed(width);
         let (out, stride) = (sums.start(input.tokens, rows, &deal), deal.width * deal.rounds);
-        rows.each_round(&deal, Prefetch::Gaps, |round, lanes, ahead| {
+        rows.each_round(&deal, |round, lanes, ahead| {
             let decoded: Lanes;
             let mut weights = FloatRows { rows: lanes, ahead, cols };
             if direct.is_none() {

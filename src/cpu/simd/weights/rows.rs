@@ -4,6 +4,9 @@ use super::vector::{Lanes, MAX_LANES};
 use hearth_base::quant::Matrix;
 use std::ops::Range;
 
+/// How many bytes ahead a stream is prefetched.
+const DISTANCE: usize = 1024;
+
 /// Rows of a matrix, in order: all of them, or a list.
 #[derive(Clone, Copy)]
 pub struct Rows<'a> {
@@ -56,18 +59,17 @@ impl<'a> Rows<'a> {
 
     /// Deals the rows out `width` at a time, neighbours together.
     pub(super) fn adjacent(&self, width: usize) -> Deal {
-        Deal { width, rounds: self.len().div_ceil(width), lane_step: 1, round_step: width, streams: false }
+        Deal { width, rounds: self.len().div_ceil(width), stream: 0 }
     }
 
     /// Deals the rows out for reading at memory speed. If they are contiguous each lane gets a run of its own, and so
     /// one long stream: the hardware prefetches several of those much faster than a single one.
     pub(super) fn streamed(&self, width: usize) -> Deal {
         let adjacent = self.adjacent(width);
-        match self.list {
-            None if super::knob(11, 0) == 1 => adjacent,
-            None => Deal { lane_step: adjacent.rounds, round_step: 1, streams: true, ..adjacent },
-            Some(_) => adjacent,
-        }
+        // Streams that are a multiple of 1 KiB apart compete for a few sets of the L1 cache, at half the speed.
+        let crowded = adjacent.rounds > 1 && (adjacent.rounds * self.row_bytes).is_multiple_of(1024);
+        let stream = if self.list.is_some() { 0 } else { adjacent.rounds - usize::from(crowded) };
+        Deal { stream, ..adjacent }
     }
 
     /// The rows of `count` lanes of a round, from lane `first` on.
@@ -88,61 +90,35 @@ impl<'a> Rows<'a> {
         }
     }
 
-    /// What to prefetch while those lanes are read.
+    /// Calls `work(round, rows, rows to prefetch)` for every round.
     #[inline]
-    pub(super) fn ahead(&self, deal: &Deal, round: usize, first: usize, count: usize) -> Lanes {
-        match deal.streams {
-            true => {
-                let distance = super::knob(0, 1024);
-                self.lanes(deal, round, first, count).map(|row| row.wrapping_add(distance))
-            }
-            false => self.lanes(deal, round + 1, first, count),
+    pub(super) fn each_round(&self, deal: &Deal, mut work: impl FnMut(usize, &Lanes, &Lanes)) {
+        if deal.rounds == 0 {
+            return;
         }
-    }
-
-    /// Calls `work(round, rows, rows to prefetch or null)` for every round.
-    #[inline]
-    pub(super) fn each_round(
-        &self,
-        deal: &Deal,
-        prefetch: Prefetch,
-        mut work: impl FnMut(usize, &Lanes, *const Lanes),
-    ) {
-        let mut lanes = [self.matrix.data.as_ptr(); MAX_LANES];
+        let mut next = self.lanes(deal, 0, 0, deal.width);
         for round in 0..deal.rounds {
-            self.point(deal, round, 0, &mut lanes[..deal.width]);
-            if deal.streams && (prefetch == Prefetch::Gaps) != (super::knob(1, 0) == 1) {
-                work(round, &lanes, std::ptr::null());
-            } else {
-                work(round, &lanes, &self.ahead(deal, round, 0, deal.width));
-            }
+            let lanes = next;
+            self.point(deal, round + 1, 0, &mut next[..deal.width]);
+            let ahead = if round < deal.stream { lanes.map(|row| row.wrapping_add(DISTANCE)) } else { next };
+            work(round, &lanes, &ahead);
         }
     }
-}
-
-/// When a kernel prefetches.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Prefetch {
-    /// Only if the next rows do not follow the current ones; the hardware does better on plain streams.
-    Gaps,
-    Always,
 }
 
 /// An assignment of rows to lanes, in rounds.
 pub(super) struct Deal {
     pub width: usize,
     pub rounds: usize,
-    lane_step: usize,
-    round_step: usize,
-    /// Whether each lane's next row follows its current one in memory.
-    pub streams: bool,
+    /// The rounds in which each lane goes through consecutive rows. In later ones, neighbouring lanes have those.
+    stream: usize,
 }
 
 impl Deal {
     /// Below `width * rounds`, and different for every round and lane.
     #[inline]
     pub fn position(&self, round: usize, lane: usize) -> usize {
-        round * self.round_step + lane * self.lane_step
+        if round < self.stream { lane * self.stream + round } else { round * self.width + lane }
     }
 
     /// Puts each lane's result in its row's place.

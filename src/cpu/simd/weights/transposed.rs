@@ -3,7 +3,7 @@
 use super::along::{AlongAddArgs, STRIP_SUMS, UnstripeArgs};
 use super::float::{ADD_ROWS, CombineArgs, FloatAddRowsArgs, FloatRows, Term};
 use super::integer::{GROUP_BYTES, RowsArgs, Run, UnpackArgs};
-use super::rows::{Deal, Prefetch};
+use super::rows::Deal;
 use super::vector::MAX_LANES;
 use super::{Aligned, GROUP, IntegerKernels, Kernels, Rows, Scratch};
 use hearth_base::quant::Matrix;
@@ -89,7 +89,7 @@ impl Kernels {
             sums.fill(0.0);
             let sums = sums.as_mut_ptr();
             for (position, &factor) in factors.iter().enumerate() {
-                let (row, ahead) = (rows.row(position).as_ptr(), rows.row(position + super::knob(7, 2)).as_ptr());
+                let (row, ahead) = (rows.row(position).as_ptr(), rows.row(position + 2).as_ptr());
                 // SAFETY: the row and the sums are `count` strips long.
                 unsafe { (kernels.add)(&AlongAddArgs { row, ahead, factor, sums, count }) };
             }
@@ -98,7 +98,7 @@ impl Kernels {
         }
         if let Some(kernels) = self.integer(rows.matrix.dtype) {
             let deal = rows.adjacent(self.lanes);
-            return rows.each_round(&deal, Prefetch::Gaps, |round, lanes, ahead| {
+            return rows.each_round(&deal, |round, lanes, ahead| {
                 let factors = factors_of(factors, &deal, round);
                 for (span, out) in out.chunks_mut(SPAN).enumerate() {
                     let Range { start, end } = rows.byte_range(&(span * SPAN..span * SPAN + out.len()));
@@ -114,7 +114,7 @@ impl Kernels {
         }
         let (direct, deal) = (self.float(rows.matrix.dtype), rows.adjacent(ADD_ROWS));
         let add_rows = direct.unwrap_or(&self.float[0]).add_rows;
-        rows.each_round(&deal, Prefetch::Gaps, |round, lanes, ahead| {
+        rows.each_round(&deal, |round, lanes, ahead| {
             let decoded;
             let mut weights = FloatRows { rows: lanes, ahead, cols };
             if direct.is_none() {
@@ -168,7 +168,7 @@ impl Kernels {
             return expanded;
         };
         let (Range { start, end }, groups) = (rows.byte_range(cols), cols.len() / GROUP);
-        rows.each_round(&deal, Prefetch::Gaps, |round, lanes, ahead| {
+        rows.each_round(&deal, |round, lanes, ahead| {
             let out = expanded[round * deal.width * SPAN_STRIDE..].as_mut_ptr();
             // SAFETY: the run is `groups` groups of the rows, and `expanded` has whole rounds.
             unsafe {
