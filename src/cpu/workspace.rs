@@ -35,12 +35,12 @@ pub(crate) struct Worker {
     pub values: Vec<f32>,
 }
 
-const BUFFERS: usize = 5;
+const BUFFERS: usize = 6;
 
 impl Worker {
     fn buffers(&mut self) -> [&mut Aligned; BUFFERS] {
-        let ([panel, rows], [first, second]) = (self.scratch.buffers(), &mut self.sums);
-        [panel, rows, first.buffer(), second.buffer(), self.span_sums.buffer()]
+        let ([panel, rows, narrowed], [first, second]) = (self.scratch.buffers(), &mut self.sums);
+        [panel, rows, narrowed, first.buffer(), second.buffer(), self.span_sums.buffer()]
     }
 
     /// Makes room for one token's products with a number of rows that varies up to `rows`.

@@ -33,6 +33,16 @@ fn every_format_matches_the_reference_at_ragged_sizes() {
 }
 
 #[test]
+fn the_shapes_that_have_kernels_of_their_own_match_the_reference() {
+    let (mut rng, mut machines) = (Rng::with_seed(7), Machines::new());
+    let bf16 = [32, 576, 1312].map(|cols| (DType::BF16, cols, 15));
+    for (dtype, cols, tokens) in (1..=9).map(|blocks| (DType::Q4_0, 32 * blocks, 1)).chain(bf16) {
+        let weights = Weights::random(&mut rng, dtype, 67 + cols / 32, cols);
+        check(&mut machines, &weights, &exact_input(&mut rng, tokens, cols), 2e-5);
+    }
+}
+
+#[test]
 fn batches_longer_than_a_task_and_empty_ones_work() {
     let (mut rng, mut machines) = (Rng::with_seed(2), Machines::new());
     for dtype in [DType::Q4_0, DType::F16] {

@@ -30,10 +30,14 @@ pub trait Codes {
     const SCALES: usize = 1;
     /// Whether codes are signed bytes, which need no offset unless [`Simd::UNSIGNED_CODES`] holds.
     const SIGNED: bool = false;
+    /// Whether the offset is -8 times the scale, so that the input can bring its own share of it.
+    const CENTRED: bool = false;
 }
 
 /// Codes below 16.
 pub struct FourBit;
+/// Codes below 16, of which 8 stands for zero.
+pub struct Centred;
 /// Codes below 32.
 pub struct FiveBit;
 /// Codes below 64, with a scale and offset for every 16.
@@ -42,6 +46,11 @@ pub struct Signed;
 
 impl Codes for FourBit {
     const DEPTH: usize = 8;
+}
+
+impl Codes for Centred {
+    const DEPTH: usize = 8;
+    const CENTRED: bool = true;
 }
 
 impl Codes for FiveBit {
@@ -284,9 +293,9 @@ macro_rules! formats {
 }
 
 formats! {
-    Q4_0: FourBit, |simd, block, sink| {
+    Q4_0: Centred, |simd, block, sink| {
         let affine = centred(simd, block.half(simd, 0), 8.0);
-        sink.take::<FourBit>(simd, &Group { quads: block.nibbles(simd, 2), halves: [affine; 2] });
+        sink.take::<Centred>(simd, &Group { quads: block.nibbles(simd, 2), halves: [affine; 2] });
     }
 
     Q4_1: FourBit, |simd, block, sink| {

@@ -9,13 +9,15 @@ pub const GROUP: usize = 32;
 
 /// 32 activations as `scale * codes`. One layout serves every weight format.
 #[derive(Clone, Copy, Default)]
-#[repr(C, align(16))]
+#[repr(C)]
 pub struct InputGroup {
     /// Four codes in -127..=127 to a word.
     pub(super) quads: [u32; 8],
     pub(super) scale: f32,
     /// The sum of the values, through which a weight format's offset costs one multiplication a group.
     pub(super) sum: f32,
+    /// `-8 * sum`, for [`Centred`](super::formats::Centred) codes.
+    pub(super) bias: f32,
     pub(super) half_sums: [f32; 2],
 }
 
@@ -91,5 +93,5 @@ fn quantize<S: Simd>(simd: S, values: &[f32; GROUP]) -> InputGroup {
     }
     let [first, second] = half_sums;
     let (sum, half_sums) = (scale * (first + second), [scale * first, scale * second]);
-    InputGroup { quads: bytemuck::cast(codes), scale, sum, half_sums }
+    InputGroup { quads: bytemuck::cast(codes), scale, sum, bias: -8.0 * sum, half_sums }
 }

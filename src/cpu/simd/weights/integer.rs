@@ -167,6 +167,12 @@ fn add_scaled<S: Simd, C: Codes, const R: usize, const T: usize>(
         let input_sum = simd.float(if C::SCALES == 1 { inputs[t].sum } else { inputs[t].half_sums[half] });
         for r in 0..R {
             let (affine, total) = (&weights[r].halves[half], &mut totals[t][r]);
+            if C::CENTRED {
+                let sum =
+                    simd.mul_add(simd.convert(sums[t][r]), simd.float(inputs[t].scale), simd.float(inputs[t].bias));
+                *total = simd.add(*total, simd.mul(affine.scale, sum));
+                continue;
+            }
             if !C::SIGNED || S::UNSIGNED_CODES {
                 *total = simd.mul_add(affine.offset, input_sum, *total);
             }

@@ -58,6 +58,7 @@ pub struct Kernels {
     interleave: Entry<InterleaveArgs>,
     /// With the tokens that each takes, most first.
     float_tiles: [(usize, Entry<FloatTileArgs>); 4],
+    pairs: Option<PairKernels>,
     combine: Entry<CombineArgs>,
 }
 
@@ -66,10 +67,22 @@ struct IntegerKernels {
     scales: usize,
     /// For one token, for two and for [`DOT_TOKENS`].
     dots: [Entry<DotArgs>; 3],
+    /// A faster way to the same bits as `dots[0]`.
+    one_token: Option<OneToken>,
     unpack: Entry<UnpackArgs>,
     /// With the tokens that each takes, most first.
     tiles: [(usize, Entry<TileArgs>); 3],
     along: Option<AlongKernels>,
+}
+
+type OneToken = unsafe fn(&Rows<'_>, &[InputGroup], &mut Scratch, &mut Sums);
+
+/// For CPUs that multiply BF16 numbers in pairs.
+struct PairKernels {
+    /// Rows must be a multiple of this long.
+    step: usize,
+    narrow: unsafe fn(&[f32], &mut [f32]),
+    tiles: [(usize, Entry<FloatTileArgs>); 4],
 }
 
 struct AlongKernels {
@@ -90,6 +103,7 @@ impl IntegerKernels {
             dtype: F::DTYPE,
             scales: F::Codes::SCALES,
             dots: [S::run::<Dot<F, 1>>, S::run::<Dot<F, 2>>, S::run::<Dot<F, DOT_TOKENS>>],
+            one_token: None,
             unpack: S::run::<Unpack<F>>,
             tiles: [
                 (4, S::run::<Tile<F::Codes, 4>>),
@@ -147,6 +161,7 @@ impl Kernels {
                 (2, S::run::<FloatTile<2>>),
                 (1, S::run::<FloatTile<1>>),
             ],
+            pairs: None,
             combine: S::run::<Combine>,
         }
     }
@@ -159,7 +174,10 @@ impl Kernels {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2 => &const { Self::new::<avx2::Avx2>() },
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512 => &const { Self::new::<avx512::Avx512>() },
+            Isa::Avx512 => match std::arch::is_x86_feature_detected!("avx512bf16") {
+                true => &const { avx512::Avx512::kernels(true) },
+                false => &const { avx512::Avx512::kernels(false) },
+            },
             #[cfg(target_arch = "aarch64")]
             Isa::Neon => &const { Self::new::<neon::Neon>() },
             _ => &const { Self::new::<scalar::Scalar>() },
@@ -197,11 +215,13 @@ impl Kernels {
 pub struct Scratch {
     panel: Aligned,
     rows: Aligned,
+    /// A run of columns of every token, as BF16.
+    narrowed: Aligned,
 }
 
 impl Scratch {
-    pub fn buffers(&mut self) -> [&mut Aligned; 2] {
-        [&mut self.panel, &mut self.rows]
+    pub fn buffers(&mut self) -> [&mut Aligned; 3] {
+        [&mut self.panel, &mut self.rows, &mut self.narrowed]
     }
 }
 

@@ -5,7 +5,7 @@ use super::integer::{DotArgs, GROUP_BYTES, Run, TileArgs, UnpackArgs};
 use super::rows::Deal;
 use super::vector::{Lanes, MAX_LANES, prefetch_run};
 use super::{Aligned, Entry, GROUP, Input, IntegerKernels, Kernels, Rows, Scratch};
-use hearth_base::quant::dequantize_row;
+use hearth_base::quant::{DType, dequantize_row};
 use std::ops::Range;
 use std::ptr::null;
 
@@ -24,7 +24,7 @@ pub struct Sums {
 }
 
 impl Sums {
-    fn start(&mut self, tokens: usize, rows: &Rows<'_>, deal: &Deal) -> &mut [f32] {
+    pub(super) fn start(&mut self, tokens: usize, rows: &Rows<'_>, deal: &Deal) -> &mut [f32] {
         (self.rows, self.stride) = (rows.len(), deal.width * deal.rounds);
         let values = self.values.take(tokens * self.stride);
         values.fill(0.0);
@@ -82,8 +82,10 @@ impl Kernels {
         match self.integer(rows.matrix.dtype) {
             Some(kernels) => {
                 assert!(input.groups.len() * GROUP == input.floats.len());
-                match input.tokens {
-                    ..=FEW_TOKENS => self.integer_dots(kernels, &rows, &input, sums),
+                match (input.tokens, kernels.one_token) {
+                    // SAFETY: the kernel is this CPU's and this type's, and the input's length was just checked.
+                    (1, Some(one_token)) => unsafe { one_token(&rows, input.groups, scratch, sums) },
+                    (..=FEW_TOKENS, _) => self.integer_dots(kernels, &rows, &input, sums),
                     _ => self.integer_tiles(kernels, &rows, &input, scratch, sums),
                 }
             }
@@ -181,22 +183,40 @@ impl Kernels {
     fn float_tiles(&self, rows: &Rows<'_>, input: &Input<'_>, scratch: &mut Scratch, sums: &mut Sums) {
         let deal = rows.adjacent(2 * self.lanes);
         let (out, out_stride) = (sums.start(input.tokens, rows, &deal), deal.width * deal.rounds);
-        let rows_per_tile = deal.width.div_ceil(input.tokens / self.float_tiles[0].0);
-        let mut steps = panel_steps(&deal, input.cols, FLOAT_PANEL_COLS).peekable();
+        let pairs = self.pairs.as_ref();
+        let pairs = pairs.filter(|pairs| rows.matrix.dtype == DType::BF16 && input.cols.is_multiple_of(pairs.step));
+        let (tiles, per_lane) = pairs.map_or((&self.float_tiles, 1), |pairs| (&pairs.tiles, 2));
+        let rows_per_tile = deal.width.div_ceil(input.tokens / tiles[0].0);
+        let mut steps = panel_steps(&deal, input.cols, per_lane * FLOAT_PANEL_COLS).peekable();
         while let Some((round, cols)) = steps.next() {
-            let stride = cols.len().next_multiple_of(16) + 16;
-            let decoded = self.decode_rows(rows, &deal, round, &cols, stride, scratch)[0].cast();
+            let depth = cols.len() / per_lane;
+            let stride = depth.next_multiple_of(16) + 16;
+            let decoded = match pairs {
+                Some(_) => copy_rows(rows, &deal, round, &cols, stride, scratch),
+                None => self.decode_rows(rows, &deal, round, &cols, stride, scratch)[0].cast(),
+            };
             let panel = scratch.panel.take(deal.width * stride).as_mut_ptr();
             // SAFETY: the decoded rows and the panel both have `2 * lanes * stride` values.
-            unsafe { (self.interleave)(&InterleaveArgs { rows: decoded, stride, cols: cols.len(), panel }) };
+            unsafe { (self.interleave)(&InterleaveArgs { rows: decoded, stride, cols: depth, panel }) };
+            let (mut values, mut input_stride) = (&input.floats[cols.start..], input.cols);
+            if let Some(pairs) = pairs {
+                let narrowed = scratch.narrowed.take(input.tokens * stride);
+                if round == 0 {
+                    for (values, narrowed) in values.chunks(input.cols).zip(narrowed.chunks_mut(stride)) {
+                        // SAFETY: the kernel is this CPU's.
+                        unsafe { (pairs.narrow)(&values[..cols.len()], narrowed) };
+                    }
+                }
+                (values, input_stride) = (narrowed, stride);
+            }
             let mut upcoming = upcoming(rows, &deal, steps.peek());
-            for (token, tile) in token_runs(input.tokens, &self.float_tiles) {
+            for (token, tile) in token_runs(input.tokens, tiles) {
                 upcoming.by_ref().take(rows_per_tile).for_each(prefetch_bytes);
                 let args = FloatTileArgs {
                     panel,
-                    cols: cols.len(),
-                    input: input.floats[token * input.cols + cols.start..].as_ptr(),
-                    input_stride: input.cols,
+                    cols: depth,
+                    input: values[token * input_stride..].as_ptr(),
+                    input_stride,
                     out: out[token * out_stride + round * deal.width..].as_mut_ptr(),
                     out_stride,
                 };
@@ -233,6 +253,23 @@ impl Kernels {
             None => dequantize_row(rows.matrix.dtype, bytes, out),
         }
     }
+}
+
+/// Like [`Kernels::decode_rows`], but leaves the bytes as they are.
+fn copy_rows(
+    rows: &Rows<'_>,
+    deal: &Deal,
+    round: usize,
+    cols: &Range<usize>,
+    stride: usize,
+    scratch: &mut Scratch,
+) -> *const f32 {
+    let copies = scratch.rows.take(deal.width * stride);
+    for (lane, copy) in copies.chunks_exact_mut(stride).enumerate() {
+        let bytes = &rows.row(deal.position(round, lane))[rows.byte_range(cols)];
+        bytemuck::cast_slice_mut(copy)[..bytes.len()].copy_from_slice(bytes);
+    }
+    copies.as_ptr()
 }
 
 /// Every round for one run of columns, then every round for the next.

@@ -58,12 +58,14 @@ impl<'a> Rows<'a> {
     }
 
     /// Deals the rows out `width` at a time, neighbours together.
+    #[inline]
     pub(super) fn adjacent(&self, width: usize) -> Deal {
         Deal { width, rounds: self.len().div_ceil(width), stream: 0 }
     }
 
     /// Deals the rows out for reading at memory speed. If they are contiguous each lane gets a run of its own, and so
     /// one long stream: the hardware prefetches several of those much faster than a single one.
+    #[inline]
     pub(super) fn streamed(&self, width: usize) -> Deal {
         let adjacent = self.adjacent(width);
         // Streams that are a multiple of 1 KiB apart compete for a few sets of the L1 cache, at half the speed.
@@ -73,35 +75,32 @@ impl<'a> Rows<'a> {
     }
 
     /// The rows of `count` lanes of a round, from lane `first` on.
-    #[inline]
+    #[inline(always)]
     pub(super) fn lanes(&self, deal: &Deal, round: usize, first: usize, count: usize) -> Lanes {
         let mut lanes = [self.matrix.data.as_ptr(); MAX_LANES];
-        self.point(deal, round, first, &mut lanes[..count]);
-        lanes
-    }
-
-    #[inline]
-    fn point(&self, deal: &Deal, round: usize, first: usize, lanes: &mut [*const u8]) {
         let (last, data) = (self.len() - 1, self.matrix.data.as_ptr());
-        for (lane, address) in lanes.iter_mut().enumerate() {
+        for (lane, address) in lanes[..count].iter_mut().enumerate() {
             let position = deal.position(round, first + lane).min(last);
             // The constructors have checked every row.
             *address = data.wrapping_add(self.list.map_or(position, |list| list[position] as usize) * self.row_bytes);
+        }
+        lanes
+    }
+
+    /// What each lane prefetches during a round.
+    #[inline(always)]
+    pub(super) fn ahead(&self, deal: &Deal, round: usize) -> Lanes {
+        match round < deal.stream {
+            true => self.lanes(deal, round, 0, deal.width).map(|row| row.wrapping_add(DISTANCE)),
+            false => self.lanes(deal, round + 1, 0, deal.width),
         }
     }
 
     /// Calls `work(round, rows, rows to prefetch)` for every round.
     #[inline]
     pub(super) fn each_round(&self, deal: &Deal, mut work: impl FnMut(usize, &Lanes, &Lanes)) {
-        if deal.rounds == 0 {
-            return;
-        }
-        let mut next = self.lanes(deal, 0, 0, deal.width);
         for round in 0..deal.rounds {
-            let lanes = next;
-            self.point(deal, round + 1, 0, &mut next[..deal.width]);
-            let ahead = if round < deal.stream { lanes.map(|row| row.wrapping_add(DISTANCE)) } else { next };
-            work(round, &lanes, &ahead);
+            work(round, &self.lanes(deal, round, 0, deal.width), &self.ahead(deal, round));
         }
     }
 }

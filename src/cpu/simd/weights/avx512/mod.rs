@@ -1,7 +1,12 @@
 //! Sixteen lanes with AVX-512 and VNNI.
 
+mod bf16;
+mod q4_0;
+
 use super::avx2::{gather_eight, gather_eight_inner, gather_eight_leading};
 use super::vector::{Kernel, Lanes, MAX_LANES, Simd, loads, operations};
+use super::{Kernels, PairKernels};
+use hearth_base::quant::DType;
 use std::arch::asm;
 use std::arch::x86_64::*;
 
@@ -17,6 +22,17 @@ fn pin(mut a: __m512i) -> __m512i {
 }
 
 impl Avx512 {
+    /// The general kernels and the special ones, with or without those that need the BF16 extension.
+    pub const fn kernels(has_bf16: bool) -> Kernels {
+        let mut kernels = Kernels::new::<Self>();
+        assert!(matches!(kernels.integer[0].dtype, DType::Q4_0));
+        kernels.integer[0].one_token = Some(q4_0::one_token);
+        if has_bf16 {
+            kernels.pairs = Some(PairKernels { step: bf16::STEP, narrow: bf16::narrow, tiles: bf16::TILES });
+        }
+        kernels
+    }
+
     operations! {
         // Transposes the 4 x 4 words in each 128-bit quarter.
         fn transpose(rows: [__m512i; 4]) -> [__m512i; 4] = {
