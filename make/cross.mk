@@ -5,8 +5,9 @@
 test-neon:
 	HEARTH_TEST_ISA=neon tests/cross/cargo.sh $(CARGO) $(CACHE) aarch64-unknown-linux-gnu test -p hearth-cpu --lib
 
+# QEMU has no AVX-512, so this needs a CPU that has it, and fails on any other.
 test-avx512:
-	tests/cross/avx512.sh $(CARGO) $(CACHE)
+	HEARTH_TEST_ISA=avx512 $(CARGO) test -p hearth-cpu --lib
 
 # The whole library.
 test-no-avx test-aarch64 test-windows:

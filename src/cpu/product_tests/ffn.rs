@@ -85,7 +85,8 @@ fn check_sparse(machines: &mut Machines, layer: &Layer, down: &Weights, x: &[f32
 fn the_sparse_ffn_matches_the_reference_in_every_format() {
     let (mut rng, mut machines) = (Rng::with_seed(1), Machines::new());
     let whole_vectors = [DType::Q4_0, DType::Q8_0].map(|dtype| (dtype, Some(1024)));
-    for (kind, (dtype, cols)) in weight_types().map(|dtype| (dtype, None)).chain(whole_vectors).enumerate() {
+    let special = whole_vectors.into_iter().chain([160, 192, 224].map(|cols| (DType::Q4_0, Some(cols))));
+    for (kind, (dtype, cols)) in weight_types().map(|dtype| (dtype, None)).chain(special).enumerate() {
         let cols = cols.unwrap_or_else(|| rng.usize(1..=600 / dtype.block_len()) * dtype.block_len());
         let neurons = rng.usize(150..420);
         let layer = Layer::random(&mut rng, kind, dtype, neurons, cols);

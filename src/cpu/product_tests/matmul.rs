@@ -35,8 +35,9 @@ fn every_format_matches_the_reference_at_ragged_sizes() {
 #[test]
 fn the_shapes_that_have_kernels_of_their_own_match_the_reference() {
     let (mut rng, mut machines) = (Rng::with_seed(7), Machines::new());
+    let quartets = |blocks: usize| [DType::Q4_0, DType::Q8_0].map(|dtype| (dtype, 32 * blocks, 1));
     let bf16 = [32, 576, 1312].map(|cols| (DType::BF16, cols, 15));
-    for (dtype, cols, tokens) in (1..=9).map(|blocks| (DType::Q4_0, 32 * blocks, 1)).chain(bf16) {
+    for (dtype, cols, tokens) in (1..=9).flat_map(quartets).chain(bf16) {
         let weights = Weights::random(&mut rng, dtype, 67 + cols / 32, cols);
         check(&mut machines, &weights, &exact_input(&mut rng, tokens, cols), 2e-5);
     }

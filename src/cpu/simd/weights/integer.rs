@@ -167,13 +167,13 @@ fn add_scaled<S: Simd, C: Codes, const R: usize, const T: usize>(
         let input_sum = simd.float(if C::SCALES == 1 { inputs[t].sum } else { inputs[t].half_sums[half] });
         for r in 0..R {
             let (affine, total) = (&weights[r].halves[half], &mut totals[t][r]);
-            if C::CENTRED {
-                let sum =
-                    simd.mul_add(simd.convert(sums[t][r]), simd.float(inputs[t].scale), simd.float(inputs[t].bias));
+            if C::CENTRED || (C::SIGNED && S::UNSIGNED_CODES) {
+                let bias = simd.float(if C::CENTRED { inputs[t].bias } else { -128.0 * inputs[t].sum });
+                let sum = simd.mul_add(simd.convert(sums[t][r]), simd.float(inputs[t].scale), bias);
                 *total = simd.add(*total, simd.mul(affine.scale, sum));
                 continue;
             }
-            if !C::SIGNED || S::UNSIGNED_CODES {
+            if !C::SIGNED {
                 *total = simd.mul_add(affine.offset, input_sum, *total);
             }
             let scale = simd.mul(affine.scale, simd.float(inputs[t].scale));

@@ -73,9 +73,12 @@ struct IntegerKernels {
     /// With the tokens that each takes, most first.
     tiles: [(usize, Entry<TileArgs>); 3],
     along: Option<AlongKernels>,
+    /// Takes the place of `along`.
+    add_rows: Option<AddMultiples>,
 }
 
 type OneToken = unsafe fn(&Rows<'_>, &[InputGroup], &mut Scratch, &mut Sums);
+type AddMultiples = unsafe fn(&Rows<'_>, &[f32], &mut [f32], &mut Scratch);
 
 /// For CPUs that multiply BF16 numbers in pairs.
 struct PairKernels {
@@ -111,6 +114,7 @@ impl IntegerKernels {
                 (1, S::run::<Tile<F::Codes, 1>>),
             ],
             along: None,
+            add_rows: None,
         }
     }
 

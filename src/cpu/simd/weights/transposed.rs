@@ -82,6 +82,10 @@ impl Kernels {
     pub fn add_rows(&self, rows: Rows<'_>, factors: &[f32], out: &mut [f32], scratch: &mut Scratch) {
         let cols = rows.matrix.cols;
         assert!(factors.len() == rows.len() && out.len() == cols);
+        if let Some(add_rows) = self.integer(rows.matrix.dtype).and_then(|kernels| kernels.add_rows) {
+            // SAFETY: the kernel is this CPU's and this type's.
+            return unsafe { add_rows(&rows, factors, out, scratch) };
+        }
         let along = self.integer(rows.matrix.dtype).and_then(|kernels| kernels.along.as_ref());
         if let Some(kernels) = along.filter(|_| cols.is_multiple_of(GROUP * self.lanes)) {
             let count = cols / (GROUP * self.lanes);

@@ -1,7 +1,7 @@
 //! Sixteen lanes with AVX-512 and VNNI.
 
 mod bf16;
-mod q4_0;
+mod quartets;
 
 use super::avx2::{gather_eight, gather_eight_inner, gather_eight_leading};
 use super::vector::{Kernel, Lanes, MAX_LANES, Simd, loads, operations};
@@ -25,8 +25,11 @@ impl Avx512 {
     /// The general kernels and the special ones, with or without those that need the BF16 extension.
     pub const fn kernels(has_bf16: bool) -> Kernels {
         let mut kernels = Kernels::new::<Self>();
-        assert!(matches!(kernels.integer[0].dtype, DType::Q4_0));
-        kernels.integer[0].one_token = Some(q4_0::one_token);
+        let [q4_0, _, _, q8_0, ..] = &mut kernels.integer;
+        assert!(matches!((q4_0.dtype, q8_0.dtype), (DType::Q4_0, DType::Q8_0)));
+        q4_0.one_token = Some(quartets::multiply::<{ quartets::Q4_0 }>);
+        q8_0.one_token = Some(quartets::multiply::<{ quartets::Q8_0 }>);
+        q4_0.add_rows = Some(quartets::add_rows);
         if has_bf16 {
             kernels.pairs = Some(PairKernels { step: bf16::STEP, narrow: bf16::narrow, tiles: bf16::TILES });
         }
