@@ -70,11 +70,12 @@ def upstream_source():
 
 @cache
 def upstream_bin():
-    """Upstream 1.0's library and programs, built for this CPU. The first build takes about 15 minutes on 2 cores."""
+    """Upstream 1.0's library and programs, built for this CPU. The first build takes about 8 minutes on 2 cores."""
     source = upstream_source().resolve()
     if not all((UPSTREAM_BIN / target).exists() for target in UPSTREAM_TARGETS):
         build = UPSTREAM_BIN.parent.resolve()
         options = ["CMAKE_BUILD_TYPE=Release", "GGML_NATIVE=ON"]
+        options += [f"CMAKE_PROJECT_TOP_LEVEL_INCLUDES={Path(__file__).resolve().with_name('unoptimised_tools.cmake')}"]
         options += [f"LLAMA_{option}=OFF" for option in ["OPENSSL", "BUILD_UI", "USE_PREBUILT_UI"]]
         call("cmake", "-S", source, "-B", build, "-G", "Ninja", *(f"-D{option}" for option in options))
         call("cmake", "--build", build, "--parallel", len(os.sched_getaffinity(0)), "--target", *UPSTREAM_TARGETS)

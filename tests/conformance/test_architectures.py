@@ -8,12 +8,10 @@ from pathlib import Path
 import numpy as np
 import peers
 import pytest
+import synth
 from libraries import Library
 
 TOOLS = peers.ROOT / "tests" / "tools"
-sys.path.insert(0, str(TOOLS))
-import synth  # noqa: E402
-
 SEEDS = [int(seed) for seed in os.environ.get("HEARTH_TEST_SEEDS", "1").split()]
 DENSE = ["arcee", "falcon", "gemma3", "gemma4", "gpt2", "llama", "nemotron", "phi3", "qwen2", "qwen3", "qwen35"]
 EXPERTS = ["gpt-oss", "llama", "qwen35moe", "qwen3moe", "smallthinker"]
@@ -141,7 +139,7 @@ def test_experts_on_both_sides_of_the_test_driver(folder, arch, kind, tmp_path, 
 @pytest.mark.parametrize("arch", ["llama", "bamboo", "falcon", "opt"])
 def test_sparse_models_of_other_shapes(arch, tmp_path):
     shape = ["--embd", 192, "--ff", 1120, "--layers", 3, "--heads", 6, "--kv-heads", 2, "--rank", 128, "--seed", 7]
-    options = ["--threshold", 0.3, "--density", 0.3, "--no-dense", "--activation-dir", "none"]
+    options = ["--threshold", 0.5, "--density", 0.3, "--no-dense", "--activation-dir", "none"]
     options += ["--single-norm", "--vocab", peers.ROOT / "tests" / "fixtures" / "llama.powerinfer.gguf"]
     peers.call(sys.executable, TOOLS / "synth.py", "make", tmp_path / "m", "--arch", arch, *shape, *options)
     path = tmp_path / "m.powerinfer.gguf"
@@ -151,11 +149,13 @@ def test_sparse_models_of_other_shapes(arch, tmp_path):
     assert median_error(ours["batched"], synth.forward(synth.Gguf(path), TOKENS, threshold=0)) > 1e-2
 
 
+# With flash attention, upstream aborts on T5 in a unified cache.
+T5_CONTEXT = {"kv_unified": True, "n_ctx": 512, "flash_attn_type": 0}
 REAL = {
     "gpt2": ("openai-community/gpt2", {"ways": ["token_by_token", "batched", "restored"]}),
     "t5-small": (
         "google-t5/t5-small",
-        {"prompt": list(range(100, 300)), "context": {"kv_unified": True, "n_ctx": 256}, "ways": WAYS},
+        {"prompt": list(range(100, 300)), "context": T5_CONTEXT, "ways": WAYS},
     ),
     "minilm": (
         "sentence-transformers/all-MiniLM-L6-v2",
