@@ -111,7 +111,9 @@ fn pooling_covers_a_sequence_across_steps() {
     for (pooling, expected) in
         [(Pooling::First, rows[0].clone()), (Pooling::Last, rows[9].clone()), (Pooling::Mean, mean)]
     {
-        assert_close(&[embed(pooling).pooled_embedding(0).unwrap().to_vec()], &[expected]);
+        let mut context = embed(pooling);
+        assert_close(&[context.pooled_embedding(0).unwrap().to_vec()], &[expected]);
+        assert_close(&[context.all_logits().unwrap().to_vec()], &[embed(Pooling::None).all_logits().unwrap().to_vec()]);
     }
 }
 

@@ -18,7 +18,7 @@ use hearth_capi::{export_returning_object, unsupported};
 use crate::batch_ext::{BAD_INPUT, llama_batch_ext, llama_embd};
 
 const DECISIONS: &str = "decision models";
-const AUDIO: &str = "the audio models that libmtmd builds from ggml objects";
+const AUDIO: &str = "audio models, which libmtmd builds from ggml objects";
 
 /// `LLAMA_DFLASH_VARIANT_NONE`: Hearth loads no DFlash drafts.
 #[unsafe(no_mangle)]

@@ -2,7 +2,7 @@
 
 use std::ptr::null_mut;
 
-use hearth_base::{Result, err};
+use hearth_base::Result;
 
 use super::{llama_context, with_context};
 use crate::args;
@@ -20,7 +20,7 @@ pub unsafe extern "C" fn llama_get_logits(ctx: *mut llama_context) -> *mut f32 {
     // SAFETY: the caller's contract.
     unsafe {
         with_context("llama_get_logits", ctx, null_mut(), |context| {
-            Ok(context.all_logits().ok_or_else(|| err!("no decode has made logits"))?.as_mut_ptr())
+            Ok(context.all_logits()?.as_mut_ptr())
         })
     }
 }

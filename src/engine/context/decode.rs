@@ -61,8 +61,11 @@ impl Context {
         check_room(&self.memory.cells, &batch.entries).map_err(DecodeError::NoRoom)?;
         self.settle().map_err(DecodeError::Failed)?;
         let embeddings = self.options.embeddings;
-        let logits = !embeddings || self.pooling() == Pooling::None;
-        self.process(spec, stack, false, batch, Request { logits, embeddings, all: embeddings })
+        // Whoever pools seldom wants logits too, so they wait until asked for, where the embeddings can give them.
+        let logits = !embeddings || self.pooling() == Pooling::None || spec.projection.is_some();
+        self.process(spec, stack, false, batch, Request { logits, embeddings, all: embeddings })?;
+        self.outputs.owes_logits = !logits;
+        Ok(())
     }
 
     /// Passes the batch through the encoder in one step. A decoder reads the result until the next encode.
@@ -86,8 +89,7 @@ impl Context {
         let started = Instant::now();
         self.outputs.prepare(spec, &batch.entries, request).map_err(DecodeError::Failed)?;
         let single = batch.entries.len() == 1;
-        let threads = if single { self.options.threads } else { self.options.batch_threads };
-        let threads = if threads == 0 { usize::MAX } else { threads };
+        let threads = self.options.threads_for(batch.entries.len());
 
         let (mut work, mut first_output) = (Work::default(), 0);
         for entries in batch.entries.chunks(self.options.step) {

@@ -97,6 +97,11 @@ impl ContextOptions {
         Ok(self)
     }
 
+    pub(super) fn threads_for(&self, tokens: usize) -> usize {
+        let threads = if tokens == 1 { self.threads } else { self.batch_threads };
+        if threads == 0 { usize::MAX } else { threads }
+    }
+
     pub(super) fn streams(&self) -> usize {
         if self.unified { 1 } else { self.sequences }
     }

@@ -2,6 +2,7 @@
 
 use super::Context;
 use crate::batch::{Entry, SeqSet};
+use crate::forward;
 use crate::model::{Pooling, Spec};
 use hearth_base::sys::Buffer;
 use hearth_base::{Result, ensure, err};
@@ -34,6 +35,8 @@ pub struct Outputs {
     /// For each entry of the batch, its row.
     rows: Vec<Option<usize>>,
     count: usize,
+    /// The last decode left its logits to be made from its embeddings.
+    pub owes_logits: bool,
     /// A pooled embedding for each sequence of the batch.
     pub pooled: Vec<(usize, Vec<f32>)>,
 }
@@ -63,7 +66,7 @@ impl Outputs {
     pub fn forget(&mut self) {
         self.rows.clear();
         self.pooled.clear();
-        self.count = 0;
+        (self.count, self.owes_logits) = (0, false);
     }
 
     /// Pools each sequence's embeddings. Every entry must have one.
@@ -100,12 +103,34 @@ impl Context {
     /// They are the caller's to change until the next decode.
     pub fn logits(&mut self, index: isize) -> Result<&mut [f32]> {
         let row = self.outputs.row(index)?;
+        self.settle_logits()?;
         self.outputs.logits.rows(row, 1).ok_or_else(|| err!("the last decode made no logits"))
     }
 
     /// The logits of every entry that asked for output, in batch order.
-    pub fn all_logits(&mut self) -> Option<&mut [f32]> {
-        self.outputs.logits.rows(0, self.outputs.count)
+    pub fn all_logits(&mut self) -> Result<&mut [f32]> {
+        self.settle_logits()?;
+        self.outputs.logits.rows(0, self.outputs.count).ok_or_else(|| err!("no decode has made logits"))
+    }
+
+    fn settle_logits(&mut self) -> Result<()> {
+        if !self.outputs.owes_logits {
+            return Ok(());
+        }
+        let threads = self.options.threads_for(self.outputs.count);
+        let (spec, executor) = Self::running(&self.model, &mut self.executor)?;
+        let Some(head) = &spec.head else { return Ok(()) };
+        let Outputs { logits, embeddings, count, owes_logits, .. } = &mut self.outputs;
+        logits.prepare(*count, spec.vocab_size)?;
+        // No more rows at once than the last step had, which is what the executor makes room for.
+        let rows = self.step.tokens();
+        let inputs = embeddings.values[..*count * spec.width].chunks(rows * spec.width);
+        executor.run(threads, &self.step, &self.adapters, |cpu, _| {
+            let outputs = logits.values[..*count * spec.vocab_size].chunks_mut(rows * spec.vocab_size);
+            inputs.zip(outputs).try_for_each(|(input, out)| forward::late_logits(cpu, head, input, out))
+        })?;
+        *owes_logits = false;
+        Ok(())
     }
 
     /// The embedding of an entry of the last batch, indexed like [`logits`](Self::logits).

@@ -7,7 +7,7 @@ use crate::batch::Entry;
 use crate::exec::gpu::{Accelerator, Needs};
 use crate::exec::{Cpu, Ops, Reg};
 use crate::model::Spec;
-use crate::model::spec::{Classifier, KeyValue, Stack};
+use crate::model::spec::{Classifier, Head, KeyValue, Stack};
 use hearth_base::Result;
 use layer::{Wanted, layer, normed};
 use std::ops::Range;
@@ -68,13 +68,27 @@ pub fn run(cpu: &mut Cpu<'_>, gpu: Option<&mut Accelerator>, mut pass: Pass<'_>)
         out.copy_from_slice(cpu.values(projected.unwrap_or(Ok(result))?));
     }
     if let (Some(out), Some(head)) = (pass.logits, &spec.head) {
-        cpu.linear(result, &[(&head.linear, Reg::Logits)])?;
-        if let Some(cap) = head.softcap {
-            cpu.update(Reg::Logits, |_, row| hearth_cpu::softcap(row, cap));
-        }
-        out.copy_from_slice(cpu.values(Reg::Logits));
+        logits(cpu, head, result, out)?;
     }
     Ok(true)
+}
+
+fn logits(cpu: &mut Cpu<'_>, head: &Head, result: Reg, out: &mut [f32]) -> Result<()> {
+    cpu.linear(result, &[(&head.linear, Reg::Logits)])?;
+    if let Some(cap) = head.softcap {
+        cpu.update(Reg::Logits, |_, row| hearth_cpu::softcap(row, cap));
+    }
+    out.copy_from_slice(cpu.values(Reg::Logits));
+    Ok(())
+}
+
+/// The logits of an earlier pass, from its embeddings.
+pub fn late_logits(cpu: &mut Cpu<'_>, head: &Head, embeddings: &[f32], out: &mut [f32]) -> Result<()> {
+    let width = head.linear.weight.cols;
+    cpu.fill(Reg::Normed, embeddings.len() / width, width, |index, row| {
+        row.copy_from_slice(&embeddings[index * width..][..width]);
+    })?;
+    logits(cpu, head, Reg::Normed, out)
 }
 
 /// Returns false if the pass was aborted. `wanted` is for the stack's last layer.
