@@ -58,6 +58,17 @@ fn cold_experts_give_the_same_bits() {
 }
 
 #[test]
+fn a_context_takes_from_the_budget_only_what_it_has_used() {
+    let (_folder, path) = expert_model().write();
+    let [short, long] = [256, 1 << 20].map(|length| {
+        let model = load_within(&path, 0.5);
+        feed(&mut context(&model, ContextOptions { context: length, ..small() }), 0, &tiny::tokens(1, 200), 1);
+        model.bytes_streamed()
+    });
+    assert_eq!(short, long);
+}
+
+#[test]
 fn a_model_with_nothing_cold_still_runs() {
     let (_folder, path) = tiny::draft("llama").write();
     let [paged, whole] =

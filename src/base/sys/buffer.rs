@@ -27,6 +27,20 @@ impl<T: Pod> Buffer<T> {
         Ok(())
     }
 
+    /// Changes the length and keeps the contents that fit. Shrinking gives memory back.
+    pub fn resize(&mut self, len: usize) -> Result<()> {
+        #[cfg(target_os = "linux")]
+        if let (Some(pages), Some(bytes @ 1..)) = (&mut self.pages, len.checked_mul(size_of::<T>())) {
+            // SAFETY: the mapping is anonymous, so all of it stays backed, and `&mut self` excludes any borrow of it.
+            let moved = unsafe { pages.remap(bytes, memmap2::RemapOptions::new().may_move(true)) };
+            return moved.during(|| format!("cannot allocate {bytes} bytes"));
+        }
+        let (mut resized, kept) = (Self::zeroed(len)?, len.min(self.len()));
+        resized[..kept].copy_from_slice(&self[..kept]);
+        *self = resized;
+        Ok(())
+    }
+
     /// Asks for huge pages, which suits a buffer that will be used whole.
     pub fn prefer_huge_pages(&self) {
         #[cfg(target_os = "linux")]

@@ -18,11 +18,7 @@ pub unsafe fn with_logits<R>(ctx: *const llama_context, index: i32, read: impl F
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_get_logits(ctx: *mut llama_context) -> *mut f32 {
     // SAFETY: the caller's contract.
-    unsafe {
-        with_context("llama_get_logits", ctx, null_mut(), |context| {
-            Ok(context.all_logits()?.as_mut_ptr())
-        })
-    }
+    unsafe { with_context("llama_get_logits", ctx, null_mut(), |context| Ok(context.all_logits()?.as_mut_ptr())) }
 }
 
 /// The logits of the batch's token `i`, or NULL. A negative `i` counts back through the tokens that asked for output.

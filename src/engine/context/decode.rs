@@ -121,6 +121,7 @@ impl Context {
     fn run_step(&mut self, job: &Job<'_>) -> Result<Option<Work>> {
         let causal = self.is_causal();
         plan(&mut self.step, &mut self.memory, job, causal)?;
+        self.claim_memory()?;
         let (_, executor) = Self::running(&self.model, &mut self.executor)?;
         executor.rotate(&mut self.step)?;
 

@@ -11,7 +11,7 @@ pub use options::ContextOptions;
 pub use state::{STATE_HEADER_BYTES, StateScope};
 
 use crate::adapter::{Adapters, Lora};
-use crate::exec::{Capacity, Executor, Step, Work, gpu};
+use crate::exec::{Capacity, Executor, Step, Work, gpu, scratch_bytes};
 use crate::forward;
 use crate::memory::{Cells, Memory};
 use crate::model::{Model, Pooling, Spec};
@@ -62,6 +62,8 @@ pub struct Context {
     outputs: Outputs,
     abort: Option<Box<dyn FnMut() -> bool + Send>>,
     timings: Timings,
+    /// The most tokens, and the most outputs, that any step has had.
+    peak: (usize, usize),
 }
 
 impl Context {
@@ -81,7 +83,8 @@ impl Context {
                 info!("steps of {} tokens, not {}, to leave the VRAM for weights", capacity.step_tokens, options.step);
                 options.step = capacity.step_tokens;
             }
-            let executor = Executor::new(spec, &capacity, &options.rope, pool, gpu)?;
+            let mut executor = Executor::new(spec, &capacity, &options.rope, pool, gpu)?;
+            executor.join_cold_store(&model, spec);
             let (length, trained) = (options.sequence_length(), spec.context_length);
             if length > trained.next_multiple_of(256) {
                 warn!("a sequence may hold {length} tokens, but the model was trained on {trained}");
@@ -93,7 +96,7 @@ impl Context {
             );
             Ok::<_, hearth_base::Error>(executor)
         });
-        let mut context = Self {
+        Ok(Self {
             executor: executor.transpose()?,
             timings: Timings::new(model.load_started, model.load_started.elapsed()),
             model,
@@ -104,12 +107,8 @@ impl Context {
             step: Step::default(),
             outputs: Outputs::default(),
             abort: None,
-        };
-        let Footprint { caches, scratch, .. } = context.footprint();
-        if let Ok((spec, executor)) = Self::running(&context.model, &mut context.executor) {
-            executor.join_cold_store(&context.model, spec, caches + scratch)?;
-        }
-        Ok(context)
+            peak: (0, 0),
+        })
     }
 
     pub fn model(&self) -> &Arc<Model> {
@@ -181,8 +180,7 @@ impl Context {
 
     pub fn footprint(&self) -> Footprint {
         let Some(spec) = self.model.spec() else { return Footprint::default() };
-        // A step's activations come to some tens of residual streams, most of them the FFN's.
-        let scratch = 4 * (self.options.step * spec.width * 24 + self.options.sequences * spec.vocab_size * 2) as u64;
+        let scratch = scratch_bytes(spec, self.options.step, self.options.sequences);
         Footprint { model: self.model.bytes(), caches: self.capacity.bytes(spec), scratch }
     }
 
@@ -196,6 +194,14 @@ impl Context {
     /// What this context has on a GPU at this moment; `None` if it runs on the CPU alone.
     pub fn placement(&self) -> Option<crate::placement::Plan> {
         Some(self.executor.as_ref()?.gpu()?.plan())
+    }
+
+    /// Call once cells have been given out, and before they are written.
+    fn claim_memory(&mut self) -> Result<()> {
+        let (spec, executor) = Self::running(&self.model, &mut self.executor)?;
+        self.peak = (self.peak.0.max(self.step.tokens()), self.peak.1.max(self.step.outputs.len()));
+        let used = Capacity { cells: self.memory.cells.extent() * 64, step_tokens: self.peak.0, ..self.capacity };
+        executor.claim(spec, &used, self.peak.1)
     }
 
     /// The model's spec and the executor, for a context that can compute.

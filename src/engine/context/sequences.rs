@@ -67,7 +67,6 @@ impl Context {
             return Ok(());
         }
         self.settle()?;
-        let (spec, executor) = Self::running(&self.model, &mut self.executor)?;
         let cells = &mut self.memory.cells;
         if cells.is_shared() {
             cells.share(from, to, &range);
@@ -76,12 +75,15 @@ impl Context {
             let sources: Vec<usize> = cells.of(from).filter(|&cell| range.contains(&cells.positions()[cell])).collect();
             let place = |cell: usize| Some((cell, cells.insert(cells.positions()[cell], SeqSet::of(to))?));
             let moves: Option<Vec<_>> = sources.into_iter().map(place).collect();
-            let copied =
-                moves.ok_or_else(|| err!("the cache is full")).and_then(|moves| executor.copy_cells(spec, &moves));
-            copied.inspect_err(|_| cells.remove(to, &EVERYTHING))?;
+            let copied = moves.ok_or_else(|| err!("the cache is full")).and_then(|moves| {
+                self.claim_memory()?;
+                let (spec, executor) = Self::running(&self.model, &mut self.executor)?;
+                executor.copy_cells(spec, &moves)
+            });
+            copied.inspect_err(|_| self.memory.cells.remove(to, &EVERYTHING))?;
         }
         if self.memory.recurrent.is_some() {
-            executor.copy_states(from, to);
+            Self::running(&self.model, &mut self.executor)?.1.copy_states(from, to);
             self.memory.set_recurrent(to, self.memory.recurrent_at(from));
         }
         if self.memory.encoded.of(to).next().is_none() {

@@ -260,6 +260,7 @@ impl Context {
                 moves.push((row, target.insert(pos, seqs).ok_or_else(|| err!("the cache is full"))?));
             }
         }
+        self.claim_memory()?;
         let caches = self.caches(spec, region);
         let (_, executor) = Self::running(&self.model, &mut self.executor)?;
         caches.iter().zip(&saved.rows).try_for_each(|(&(cache, _), rows)| executor.write_cells(cache, &moves, rows))

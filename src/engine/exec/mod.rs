@@ -97,6 +97,12 @@ impl Capacity {
     }
 }
 
+/// An estimate of the memory that a step of `tokens` needs, `outputs` of them with logits.
+pub fn scratch_bytes(spec: &Spec, tokens: usize, outputs: usize) -> u64 {
+    // A step's activations come to some tens of residual streams, most of them the FFN's.
+    4 * (tokens * spec.width * 24 + outputs * spec.vocab_size * 2) as u64
+}
+
 /// For each layer, the values in one sequence's recurrent state.
 pub fn state_lens(spec: &Spec) -> impl Iterator<Item = usize> {
     spec.layers.iter().map(|layer| if let Mixer::DeltaNet(net) = &layer.mixer.body { net.state_len() } else { 0 })
@@ -142,15 +148,21 @@ impl Executor {
         })
     }
 
-    /// For a model that exceeds its RAM budget: takes `bytes` of that for the context, and reads cold weights from disk.
-    pub fn join_cold_store(&mut self, model: &crate::Model, spec: &Spec, bytes: u64) -> Result<()> {
-        let Some(store) = &model.cold else { return Ok(()) };
-        self.host.cold = Some(store.lease(bytes)?);
+    /// For a model that exceeds its RAM budget: reads cold weights from disk.
+    pub fn join_cold_store(&mut self, model: &crate::Model, spec: &Spec) {
+        let Some(store) = &model.cold else { return };
+        self.host.cold = Some(store.lease());
         let neurons = |layer: &Layer| if let Ffn::Sparse(ffn) = &layer.ffn.body { ffn.up.rows } else { 0 };
         if let Some(heat) = crate::profile::load(model.files(), &spec.layers.iter().map(neurons).collect::<Vec<_>>()) {
             store.lock().neurons.expect(&heat);
         }
-        Ok(())
+    }
+
+    /// Takes the memory of a context that has used this much from the RAM budget, if there is one. Caches and scratch
+    /// space take memory only as they are written, and until then it can hold weights.
+    pub fn claim(&mut self, spec: &Spec, used: &Capacity, outputs: usize) -> Result<()> {
+        let Some(lease) = &mut self.host.cold else { return Ok(()) };
+        lease.grow_to(used.bytes(spec) + scratch_bytes(spec, used.step_tokens, outputs))
     }
 
     /// Fills in the step's rotations, once its positions are known.

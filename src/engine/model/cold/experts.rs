@@ -77,13 +77,11 @@ impl ExpertCache {
     /// Makes room for `share` of the experts.
     pub(super) fn resize(&mut self, share: f64) -> Result<()> {
         let capacity = (share * self.places.len() as f64) as usize;
-        if capacity != self.slots.capacity() {
-            self.slots.reset(0)?;
-            self.buffers.clear();
-            self.buffers = buffers(capacity, self.buffer_bytes)?;
-            self.slots.reset(capacity)?;
-        }
-        Ok(())
+        // In this order, no slot is ever without its buffer.
+        self.slots.resize(capacity.min(self.slots.capacity()))?;
+        self.buffers.truncate(capacity);
+        self.buffers.extend(buffers(capacity - self.buffers.len(), self.buffer_bytes)?);
+        self.slots.resize(capacity)
     }
 
     /// Calls `compute` for each of the `wanted` experts, which come with their number of uses by the step's `tokens`.

@@ -12,7 +12,7 @@ use super::{Files, Spec, Weight};
 use hearth_base::settings::{self, ByteSize};
 use hearth_base::sys::container_memory_limit;
 use hearth_base::sys::disk::{Disk, DiskFile};
-use hearth_base::{Result, info, warn};
+use hearth_base::{Result, debug, info, warn};
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -100,17 +100,9 @@ impl ColdStore {
         self.lock().source.bytes_read
     }
 
-    /// Sets `bytes` of the budget aside for a context. The caches get the rest, and start empty if their size changes.
-    pub fn lease(self: &Arc<Self>, bytes: u64) -> Result<Lease> {
-        let mut caches = self.lock();
-        let working = caches.neurons.working_bytes() + caches.experts.working_bytes();
-        let room = caches.spare.saturating_sub(caches.leased.saturating_add(bytes).saturating_add(working));
-        let share = (room as f64 / (caches.neurons.cold_bytes() + caches.experts.cold_bytes()) as f64).min(1.0);
-        caches.neurons.resize(share)?;
-        caches.experts.resize(share)?;
-        info!("{:.0}% of the cold weights fit in RAM", 100.0 * share);
-        caches.leased += bytes;
-        Ok(Lease { store: Arc::clone(self), bytes })
+    /// An empty share of the budget, for a new context.
+    pub fn lease(self: &Arc<Self>) -> Lease {
+        Lease { store: Arc::clone(self), bytes: 0 }
     }
 }
 
@@ -118,6 +110,23 @@ impl ColdStore {
 pub struct Lease {
     pub store: Arc<ColdStore>,
     bytes: u64,
+}
+
+impl Lease {
+    /// Sets at least `bytes` aside. The caches get what all leases leave.
+    pub fn grow_to(&mut self, bytes: u64) -> Result<()> {
+        if bytes <= self.bytes {
+            return Ok(());
+        }
+        let mut caches = self.store.lock();
+        caches.leased += bytes - std::mem::replace(&mut self.bytes, bytes);
+        let working = caches.neurons.working_bytes() + caches.experts.working_bytes();
+        let room = caches.spare.saturating_sub(caches.leased.saturating_add(working));
+        let share = (room as f64 / (caches.neurons.cold_bytes() + caches.experts.cold_bytes()) as f64).min(1.0);
+        debug!("{:.0}% of the cold weights fit in RAM", 100.0 * share);
+        caches.neurons.resize(share)?;
+        caches.experts.resize(share)
+    }
 }
 
 impl Drop for Lease {

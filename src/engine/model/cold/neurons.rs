@@ -126,9 +126,10 @@ impl NeuronCache {
                 let Some(shelf) = shelf else { continue };
                 let capacity = (share.min(1.0) * shelf.slots.units() as f64) as usize;
                 if capacity != shelf.slots.capacity() {
-                    shelf.slots.reset(0)?;
-                    shelf.rows = Buffer::zeroed(capacity * shelf.row_bytes())?;
-                    shelf.slots.reset(capacity)?;
+                    // In this order, no slot is ever without its row.
+                    shelf.slots.resize(capacity.min(shelf.slots.capacity()))?;
+                    shelf.rows.resize(capacity * shelf.row_bytes())?;
+                    shelf.slots.resize(capacity)?;
                 }
             }
         }

@@ -32,13 +32,12 @@ impl Slots {
         self.capacity
     }
 
-    /// Empties the cache. What is known about use stays.
-    pub fn reset(&mut self, capacity: usize) -> Result<()> {
-        self.slot_of.fill(ABSENT);
-        self.occupants.clear();
-        (self.capacity, self.hand) = (0, 0);
-        self.occupants.try_reserve(capacity)?;
-        self.capacity = capacity;
+    /// The slots below `capacity` keep their occupants.
+    pub fn resize(&mut self, capacity: usize) -> Result<()> {
+        self.occupants.try_reserve(capacity.saturating_sub(self.occupants.len()))?;
+        let evicted = self.occupants.drain(capacity.min(self.occupants.len())..);
+        evicted.for_each(|unit| self.slot_of[unit as usize] = ABSENT);
+        (self.capacity, self.hand) = (capacity, 0);
         Ok(())
     }
 
@@ -95,7 +94,7 @@ mod tests {
     #[test]
     fn the_hot_units_stay_and_a_shift_is_followed() {
         let (mut slots, mut rng) = (Slots::new(1000, 32).unwrap(), fastrand::Rng::with_seed(1));
-        slots.reset(110).unwrap();
+        slots.resize(110).unwrap();
         for hot in [0..100, 500..600] {
             for _ in 0..200 {
                 for unit in (0..1000).filter(|unit| rng.f32() < if hot.contains(unit) { 0.6 } else { 0.05 }) {
