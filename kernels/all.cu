@@ -8,6 +8,7 @@
 #include "matvec.h"
 #include "tiles.h"
 #include "ffn.h"
+#include "columns.h"
 #include "vectors.h"
 #include "cache.h"
 #include "attention.h"

@@ -8,6 +8,8 @@
 // Queries that share one pass over the cache: one for each warp.
 #define QUERIES 4u
 #define MAX_HEAD_SIZE 512u
+// Plus their bits, the format of evenly spaced levels.
+#define LEVELS 256u
 #define ENDING_RELU 1u
 #define ENDING_ADD 2u
 // Zero below `cutoff`, unchanged from it on.
@@ -115,6 +117,27 @@ typedef struct {
     Target target;
     u32 shares;
 } SumSharesArgs;
+
+// The target's weights have a row of codes for each value of the input.
+typedef struct {
+    TileArgs tile;
+    const u8 *headers;
+    // Which of the matrix's inputs each row is, or null if they are all there in order.
+    const u32 *inputs;
+} TileColumnsArgs;
+
+typedef struct {
+    TileArgs tile;
+    const u8 *headers;
+    const u32 *inputs;
+    // These three may be null together.
+    const float *centres;
+    const float *limits;
+    const float *at_rest;
+    float *partial;
+    u32 shares;
+    u32 share_rows;
+} WeighColumnsArgs;
 
 typedef struct {
     const u8 *rows;

@@ -93,26 +93,31 @@ DEVICE void stage_columns(StagedFloats *staged, const TileArgs a, u32 start) {
     store_piece((float *)&staged->at[depth][column / 4], values);
 }
 
-DEVICE void multiply_floats(const TileArgs a, StagedFloats *weights, StagedFloats *inputs, int transposed) {
+// Stages the inputs from `start` on, and multiplies them by weights that are being staged.
+DEVICE void multiply_staged(const TileArgs a, const StagedFloats *weights, StagedFloats *inputs, u32 start, float sums[4][4]) {
     const int has_output = first_token() + patch_token() * 4 < a.input.tokens;
+    UNROLL for (u32 i = 0; i < 8; i++) {
+        const u32 line = warp_index() * 8 + i, position = start + lane_index();
+        const u64 token = first_token() + line;
+        const int inside = token < a.input.tokens && position < a.input.width;
+        inputs->at[lane_index()][line / 4].at[line % 4] = inside ? a.input.values[token * a.input.width + position] : 0.0f;
+    }
+    barrier();
+    NO_UNROLL for (u32 group = 0; has_output && group < 32; group += 8) {
+        UNROLL for (u32 i = 0; i < 8; i++) {
+            const Floats w = weights->at[group + i][patch_row()], x = inputs->at[group + i][patch_token()];
+            UNROLL for (u32 k = 0; k < 16; k++) sums[k / 4][k % 4] += w.at[k % 4] * x.at[k / 4];
+        }
+    }
+    barrier();
+}
+
+DEVICE void multiply_floats(const TileArgs a, StagedFloats *weights, StagedFloats *inputs, int transposed) {
     float sums[4][4] = {{0.0f}};
     for (u32 start = 0; start < a.input.width; start += 32) {
         if (transposed) stage_columns(weights, a, start);
         else stage_rows(weights, a, start);
-        UNROLL for (u32 i = 0; i < 8; i++) {
-            const u32 line = warp_index() * 8 + i, position = start + lane_index();
-            const u64 token = first_token() + line;
-            const int inside = token < a.input.tokens && position < a.input.width;
-            inputs->at[lane_index()][line / 4].at[line % 4] = inside ? a.input.values[token * a.input.width + position] : 0.0f;
-        }
-        barrier();
-        NO_UNROLL for (u32 group = 0; has_output && group < 32; group += 8) {
-            UNROLL for (u32 i = 0; i < 8; i++) {
-                const Floats w = weights->at[group + i][patch_row()], x = inputs->at[group + i][patch_token()];
-                UNROLL for (u32 k = 0; k < 16; k++) sums[k / 4][k % 4] += w.at[k % 4] * x.at[k / 4];
-            }
-        }
-        barrier();
+        multiply_staged(a, weights, inputs, start, sums);
     }
     emit_patch(a, sums);
 }

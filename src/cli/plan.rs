@@ -240,6 +240,7 @@ fn without_predictors(footprint: &Footprint, model: &Model) -> Footprint {
     for (footprint, layer) in dense.layers.iter_mut().zip(model.spec().iter().flat_map(|spec| &spec.layers)) {
         if let Ffn::Sparse(ffn) = &layer.ffn.body {
             let predictor = ffn.predictor.as_ref().map_or(0, |predictor| predictor.fc1.bytes() + predictor.fc2.bytes());
+            let predictor = predictor + ffn.estimate.as_ref().map_or(0, |estimate| estimate.bytes());
             footprint.fixed_bytes = footprint.fixed_bytes.saturating_sub(predictor as u64);
             footprint.heat.fill(1.0);
         }

@@ -25,7 +25,7 @@ pub use adapter::Lora;
 pub use batch::{Batch, Entry, Input, MAX_SEQUENCES, SeqSet};
 pub use context::{Context, ContextOptions, DecodeError, Footprint, STATE_HEADER_BYTES, StateScope, Timings};
 pub use exec::gpu::has_gpu;
-pub use exec::{RopeOptions, Work};
+pub use exec::{Observer, RopeOptions, Work};
 pub use hearth_base::quant::DType;
 pub use hearth_base::{Error, Result};
 pub use hearth_cpu::Isa;

@@ -15,8 +15,8 @@ mod survey;
 
 pub use device::Device;
 pub use launch::{
-    Attention, CacheRows, Curve, DeviceMatrix, Ending, FEW_TOKENS, FORMATS, Firing, Input, MAX_TOKENS, Norm, Rotation,
-    RowCopy, Target, codes_bytes, partial_sum_bytes,
+    Attention, CacheRows, ColumnTarget, Curve, DeviceColumns, DeviceMatrix, Ending, FEW_TOKENS, FORMATS, Firing, Input,
+    MAX_TOKENS, Norm, Rotation, RowCopy, Target, codes_bytes, partial_sum_bytes,
 };
 pub use memory::{Buffer, Carver, Span};
 pub use queue::{Pinned, Queue};

@@ -19,15 +19,18 @@ pub enum Magic {
     Gguf,
     /// A model whose FFNs have predictors and a neuron-major `down` matrix.
     PowerInfer,
+    /// A model that `hearth sparsify` wrote, whose tensors other programs would misread.
+    Hearth,
 }
 
 impl Magic {
-    const ALL: [Self; 2] = [Self::Gguf, Self::PowerInfer];
+    const ALL: [Self; 3] = [Self::Gguf, Self::PowerInfer, Self::Hearth];
 
     pub fn bytes(self) -> &'static [u8; 4] {
         match self {
             Self::Gguf => b"GGUF",
             Self::PowerInfer => b"PWRI",
+            Self::Hearth => b"HRTH",
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Weight formats: block layouts and their scalar reference maths.
 
 mod codebooks;
+pub mod columns;
 mod dequantize;
 mod dtype;
 mod encode;

@@ -40,6 +40,12 @@ impl AtomicFile {
         Ok(Self { file: BufWriter::with_capacity(1 << 20, file), name, destination: destination.to_owned() })
     }
 
+    /// The file so far, to be read before it is committed.
+    pub fn written(&mut self) -> Result<&File> {
+        self.file.flush().during(|| format!("cannot write {}", self.destination.display()))?;
+        Ok(self.file.get_ref())
+    }
+
     pub fn commit(mut self) -> Result<()> {
         let mut finish = || -> io::Result<()> {
             self.file.flush()?;
@@ -112,7 +118,7 @@ mod nameless {
 
     /// Fails on file systems without `O_TMPFILE`, and where there is no `/proc` to name the file through.
     pub fn create(folder: &Path) -> io::Result<File> {
-        let file = File::options().write(true).custom_flags(libc::O_TMPFILE).open(folder)?;
+        let file = File::options().read(true).write(true).custom_flags(libc::O_TMPFILE).open(folder)?;
         std::fs::metadata(handle(&file))?;
         Ok(file)
     }

@@ -1,12 +1,14 @@
 //! Feed-forward layers: dense, exactly sparse behind a ReLU gate, and sparse by prediction.
 
 mod dense;
+mod hidden;
 mod neurons;
 mod products;
 mod selection;
 mod sparse;
 
 pub use dense::{DenseFfn, dense_ffn};
+pub use hidden::sparse_hidden;
 pub use products::row_products;
 pub use selection::{Predictor, Selection, predict};
 pub use sparse::{SparseFfn, sparse_ffn};

@@ -1,5 +1,6 @@
 //! The weight products on every instruction set of this CPU, against `f64` sums of dequantized weights.
 
+mod columns;
 mod ffn;
 mod matmul;
 mod random;

@@ -11,7 +11,7 @@ pub use options::ContextOptions;
 pub use state::{STATE_HEADER_BYTES, StateScope};
 
 use crate::adapter::{Adapters, Lora};
-use crate::exec::{Capacity, Executor, Step, Work, gpu, scratch_bytes};
+use crate::exec::{Capacity, Executor, Observer, Step, Work, gpu, scratch_bytes};
 use crate::forward;
 use crate::memory::{Cells, Memory};
 use crate::model::{Model, Pooling, Spec};
@@ -19,7 +19,7 @@ use hearth_base::sys::pool::Pool;
 use hearth_base::{Result, ensure, err, info, warn};
 use outputs::Outputs;
 use std::ops::RangeInclusive;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 /// What the context has done since its counters were reset. A decode of one token counts as generation.
@@ -142,6 +142,11 @@ impl Context {
     /// Asked between layers, on the decoding thread; true stops the decode.
     pub fn set_abort(&mut self, abort: Option<Box<dyn FnMut() -> bool + Send>>) {
         self.abort = abort;
+    }
+
+    /// Shows later decodes to `observer`, which slows them.
+    pub fn set_observer(&mut self, observer: Option<Arc<Mutex<dyn Observer>>>) -> Result<()> {
+        Self::running(&self.model, &mut self.executor).map(|(_, executor)| executor.set_observer(observer))
     }
 
     /// Replaces the adapters in use, each with its strength.

@@ -2,11 +2,13 @@
 
 mod cpu;
 pub mod gpu;
+mod observer;
 mod ops;
 mod rope;
 mod step;
 
 pub use cpu::Cpu;
+pub use observer::Observer;
 pub use ops::{Columns, Ops, Reg};
 pub use rope::RopeOptions;
 pub use step::{Run, Step};
@@ -22,6 +24,7 @@ use hearth_base::sys::pool::Pool;
 use hearth_base::{During, Result, ensure};
 use hearth_cpu::{KvLayer, KvShape};
 use rope::Rotary;
+use std::sync::{Arc, Mutex};
 
 /// What decoding has cost the CPU. A GPU's share is not counted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -189,6 +192,10 @@ impl Executor {
         });
         self.host.products.level();
         outcome
+    }
+
+    pub fn set_observer(&mut self, observer: Option<Arc<Mutex<dyn Observer>>>) {
+        self.host.observer = observer;
     }
 
     pub fn gpu(&self) -> Option<&Accelerator> {

@@ -31,6 +31,8 @@ pub enum Reg {
     LayerInputs,
     LowRank,
     Delta,
+    /// A copy of a product's input, which an observer may change.
+    Observed,
     /// Short-lived.
     Spare,
     Logits,

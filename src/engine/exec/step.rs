@@ -29,6 +29,12 @@ impl Step {
         self.positions.len()
     }
 
+    /// Whether this is generation, to which a sparsified model's thresholds and screen apply. The first token is not:
+    /// attention leans on it for the whole sequence.
+    pub fn generates(&self) -> bool {
+        matches!(self.positions[..], [position] if position > 0)
+    }
+
     pub fn mask(&self, scope: Scope) -> &Mask {
         &self.masks[scope as usize]
     }

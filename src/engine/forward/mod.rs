@@ -74,7 +74,7 @@ pub fn run(cpu: &mut Cpu<'_>, gpu: Option<&mut Accelerator>, mut pass: Pass<'_>)
 }
 
 fn logits(cpu: &mut Cpu<'_>, head: &Head, result: Reg, out: &mut [f32]) -> Result<()> {
-    cpu.linear(result, &[(&head.linear, Reg::Logits)])?;
+    cpu.head(result, head)?;
     if let Some(cap) = head.softcap {
         cpu.update(Reg::Logits, |_, row| hearth_cpu::softcap(row, cap));
     }

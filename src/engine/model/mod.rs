@@ -4,6 +4,7 @@ mod arch;
 mod build;
 pub(crate) mod cold;
 mod files;
+pub mod sparsified;
 pub mod spec;
 mod weight;
 
@@ -126,8 +127,11 @@ impl Model {
                 }
             }
             if check_tensors {
-                let mut weights = files.tensors.iter().filter(|tensor| tensor.spec.dtype.is_weight());
-                weights.try_for_each(Tensor::check_values).during(|| &name)?;
+                let is_moved =
+                    |name: &str| name.strip_suffix(".weight").is_some_and(|it| build::has_thresholds(&files, it));
+                let mut weights =
+                    files.tensors.iter().filter(|it| it.spec.dtype.is_weight() && !is_moved(&it.spec.name));
+                weights.try_for_each(Tensor::check_values).and(built.0.check_moved_values()).during(|| &name)?;
             }
             if lock
                 && exceeded.is_none()

@@ -1,8 +1,10 @@
 //! A model as plain data: everything that the one forward pass needs to know.
 
+use super::sparsified::{ByInput, Estimate, Screen, Thresholded};
 use super::{Vector, Weight};
 use hearth_cpu::{Activation, NormKind, RopePairs};
 use std::ops::Range;
+use std::sync::Arc;
 
 pub struct Spec {
     /// The width of the residual stream.
@@ -106,6 +108,7 @@ pub struct Head {
     pub linear: Linear,
     /// Logits become `cap * tanh(logit / cap)`.
     pub softcap: Option<f32>,
+    pub screen: Option<Screen>,
 }
 
 /// Scores a pooled embedding.
@@ -122,11 +125,13 @@ pub struct Linear {
     pub weight: Weight,
     pub scale: f32,
     pub bias: Option<Vector>,
+    /// With this, the bytes of `weight` are not rows, and only this can read them.
+    pub thresholded: Option<Arc<Thresholded>>,
 }
 
 impl From<Weight> for Linear {
     fn from(weight: Weight) -> Self {
-        Self { weight, scale: 1.0, bias: None }
+        Self { weight, scale: 1.0, bias: None, thresholded: None }
     }
 }
 
@@ -307,12 +312,16 @@ impl DenseFfn {
 
 /// An FFN in which neuron `j` is row `j` of every matrix, so that idle neurons cost nothing.
 pub struct SparseFfn {
-    /// Without one every gate is computed, which is exact.
+    /// Without this or `estimate` every gate is computed, which is exact.
     pub predictor: Option<Predictor>,
+    /// Selects the neurons whose estimate from the FFN's input is not negative.
+    pub estimate: Option<Estimate>,
     pub gate: Option<Weight>,
     pub up: Weight,
     pub up_bias: Option<Vector>,
     pub down_t: Weight,
+    /// With this, `down_t` is only its codes.
+    pub moved_down: Option<ByInput>,
     pub down_bias: Option<Vector>,
     pub gating: Gating,
 }

@@ -58,6 +58,11 @@ impl Weight {
         }
     }
 
+    /// Some of the bytes, as rows of this length and number.
+    pub(super) fn bytes_from(&self, start: usize, [cols, rows]: [usize; 2]) -> Self {
+        Self { id: WeightId::fresh(), dtype: DType::I8, rows, cols, offset: self.offset + start, ..self.clone() }
+    }
+
     /// The same weights, read from a copy of their bytes.
     pub(super) fn relocated(&self, copy: &Arc<Mapping>, offset: usize) -> Self {
         Self { file: Arc::clone(copy), offset, ..self.clone() }

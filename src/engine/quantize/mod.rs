@@ -64,6 +64,7 @@ pub fn quantize(input: &Path, output: &Path, options: &Options, progress: Progre
     let same = output.canonicalize().is_ok_and(|output| input.canonicalize().is_ok_and(|input| input == output));
     ensure!(!same || options.dry_run, "{} is the input; choose another output", output.display());
     if options.recipe.is_some() {
+        ensure!(files.magic != Magic::Hearth, "a sparsified model cannot be quantized; quantize first, then sparsify");
         // Other architectures may have matrices that must stay exact, which the recipes would not know.
         Architecture::named(files.metadata.text("general.architecture")?.unwrap_or_default())?;
     }
@@ -103,7 +104,7 @@ pub fn write(
         metadata.set("general.file_type", recipe.file_type());
         metadata.set("general.quantization_version", 2u32);
         let portable = match magic {
-            Magic::Gguf => true,
+            Magic::Gguf | Magic::Hearth => true,
             Magic::PowerInfer => matches!(recipe.base(), DType::F16 | DType::Q4_0),
         };
         if !portable {

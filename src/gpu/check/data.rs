@@ -81,11 +81,16 @@ impl<'q> Bench<'q> {
         Ok((Input { values: span, codes: Some(codes), width, tokens }, values))
     }
 
-    pub fn weights(&mut self, dtype: DType, rows: usize, cols: usize) -> Result<Weights> {
-        let mut bytes = vec![0; dtype.row_bytes((rows * cols).min(DISTINCT_VALUES))];
+    /// The bytes of `count` weights.
+    pub fn blocks(&mut self, dtype: DType, count: usize) -> Vec<u8> {
+        let mut bytes = vec![0; dtype.row_bytes(count.min(DISTINCT_VALUES))];
         self.random.fill(&mut bytes);
         bytes.chunks_exact_mut(dtype.block_bytes()).for_each(|block| tame(dtype, block, &mut self.random));
-        let bytes = repeated(bytes, rows * dtype.row_bytes(cols));
+        repeated(bytes, dtype.row_bytes(count))
+    }
+
+    pub fn weights(&mut self, dtype: DType, rows: usize, cols: usize) -> Result<Weights> {
+        let bytes = self.blocks(dtype, rows * cols);
         Ok(Weights { device: DeviceMatrix { span: self.upload(&bytes)?, dtype, rows, cols }, bytes })
     }
 

@@ -1,6 +1,7 @@
 //! Every kernel against the CPU: the start-up self-test, and what `hearth doctor` reports.
 
 mod attention;
+mod columns;
 mod data;
 mod ffn;
 mod products;
@@ -76,6 +77,11 @@ impl Check {
             each("tile_codes", quantized, products::tiles),
             each("tile_transposed", FORMATS, products::transposed_tiles),
             each("weigh_rows, sum_shares", FORMATS, products::weighted_rows),
+            each("weigh_columns", &columns::formats(), columns::moved::<false>),
+            each("weigh_columns, 1 bit", &[DType::I8], columns::levels::<1, false>),
+            each("weigh_columns, 2 bits", &[DType::I8], columns::levels::<2, false>),
+            each("tile_columns", &columns::formats(), columns::moved::<true>),
+            each("tile_columns, 4 bits", &[DType::I8], columns::levels::<4, true>),
             each("fire", FORMATS, ffn::fire),
             each("activate", FLOATS, ffn::activate),
             each("pack_selection", FLOATS, ffn::pack_selection),

@@ -125,6 +125,8 @@ interface! {
         /// Queries that share one pass over the cache: one for each warp.
         QUERIES = 4;
         MAX_HEAD_SIZE = 512;
+        /// Plus their bits, the format of evenly spaced levels.
+        LEVELS = 256;
         ENDING_RELU = 1;
         ENDING_ADD = 2;
         /// Zero below `cutoff`, unchanged from it on.
@@ -232,6 +234,27 @@ interface! {
         partial: In<f32>,
         target: Target,
         shares: u32,
+    }
+
+    /// The target's weights have a row of codes for each value of the input.
+    struct TileColumnsArgs {
+        tile: TileArgs,
+        headers: In<u8>,
+        /// Which of the matrix's inputs each row is, or null if they are all there in order.
+        inputs: In<u32>,
+    }
+
+    struct WeighColumnsArgs {
+        tile: TileArgs,
+        headers: In<u8>,
+        inputs: In<u32>,
+        /// These three may be null together.
+        centres: In<f32>,
+        limits: In<f32>,
+        at_rest: In<f32>,
+        partial: Out<f32>,
+        shares: u32,
+        share_rows: u32,
     }
 
     struct PlaceRowsArgs {
@@ -397,6 +420,8 @@ kernels! {
     PackSelection = c"pack_selection",
     WeighRows = c"weigh_rows",
     SumShares = c"sum_shares",
+    WeighColumns = c"weigh_columns",
+    TileColumns = c"tile_columns",
     PlaceRows = c"place_rows",
     Normalize = c"normalize",
     Quantize = c"quantize",
@@ -413,7 +438,7 @@ kernels! {
 
 impl Kernel {
     pub fn threads(self) -> u32 {
-        let is_tiled = matches!(self, Self::TileCodes | Self::TileFloats | Self::TileTransposed);
+        let is_tiled = matches!(self, Self::TileCodes | Self::TileFloats | Self::TileTransposed | Self::TileColumns);
         (if is_tiled { TILE_THREADS } else { THREADS }) as u32
     }
 }

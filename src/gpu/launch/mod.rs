@@ -5,11 +5,13 @@
 
 pub(crate) mod args;
 mod attention;
+mod columns;
 mod ffn;
 mod products;
 mod vectors;
 
 pub use attention::{Attention, CacheRows};
+pub use columns::{ColumnTarget, DeviceColumns};
 pub use ffn::{Curve, Firing};
 pub use products::{Ending, Target, partial_sum_bytes};
 pub use vectors::{Norm, Rotation, RowCopy};

@@ -46,7 +46,7 @@ impl Target {
 }
 
 /// How many blocks divide a transposed matrix's rows between them: enough to fill a card at one token.
-fn shares(rows: usize, tokens: usize) -> usize {
+pub(super) fn shares(rows: usize, tokens: usize) -> usize {
     rows.div_ceil(32).min(128 / tokens.max(1)).max(1)
 }
 

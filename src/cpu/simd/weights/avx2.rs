@@ -130,6 +130,17 @@ impl Simd for Avx2 {
         fn shift_right(a: __m256i, bits: usize) -> __m256i = _mm256_srl_epi32(a, _mm_cvtsi32_si128(bits as i32));
         fn add_int(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(a, b);
         fn mul_int(a: __m256i, b: __m256i) -> __m256i = _mm256_mullo_epi32(a, b);
+        fn interleave_bytes(rows: [__m256i; 4]) -> [__m256i; 4] = {
+            let [a, b, c, d] = rows;
+            let (low_ab, low_cd) = (_mm256_unpacklo_epi8(a, b), _mm256_unpacklo_epi8(c, d));
+            let (high_ab, high_cd) = (_mm256_unpackhi_epi8(a, b), _mm256_unpackhi_epi8(c, d));
+            [
+                _mm256_unpacklo_epi16(low_ab, low_cd),
+                _mm256_unpackhi_epi16(low_ab, low_cd),
+                _mm256_unpacklo_epi16(high_ab, high_cd),
+                _mm256_unpackhi_epi16(high_ab, high_cd),
+            ]
+        };
         fn look_up(table: &[i8; 16], bytes: __m256i) -> __m256i =
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), bytes);
 
@@ -163,6 +174,15 @@ impl Simd for Avx2 {
     }
 
     loads! {
+        fn load_fields(from: *const u8, bits: usize, part: usize) -> __m256i = {
+            let (fields, shifts) = match bits {
+                8 => return _mm256_loadu_si256(from.add(32 * part).cast()),
+                4 => (_mm256_loadu_si256(from.cast()), _mm256_setzero_si256()),
+                2 => (_mm256_broadcastsi128_si256(_mm_loadu_si128(from.cast())), _mm256_setr_epi64x(0, 0, 2, 2)),
+                _ => (_mm256_set1_epi64x(from.cast::<i64>().read_unaligned()), _mm256_setr_epi64x(0, 1, 2, 3)),
+            };
+            _mm256_srlv_epi64(fields, _mm256_add_epi64(shifts, _mm256_set1_epi64x(4 * part as i64)))
+        };
         fn load_f16(from: *const u16) -> __m256 = _mm256_cvtph_ps(_mm_loadu_si128(from.cast()));
         fn load_bf16(from: *const u16) -> __m256 =
             _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))));

@@ -15,6 +15,7 @@ mod along;
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+pub mod columns;
 mod float;
 mod formats;
 mod input;
@@ -60,6 +61,7 @@ pub struct Kernels {
     float_tiles: [(usize, Entry<FloatTileArgs>); 4],
     pairs: Option<PairKernels>,
     combine: Entry<CombineArgs>,
+    columns: [columns::ColumnKernels; 14],
 }
 
 struct IntegerKernels {
@@ -167,6 +169,7 @@ impl Kernels {
             ],
             pairs: None,
             combine: S::run::<Combine>,
+            columns: columns::ColumnKernels::all::<S>(),
         }
     }
 

@@ -59,6 +59,17 @@ impl Simd for Neon {
         fn shift_right(a: uint32x4_t, bits: usize) -> uint32x4_t = vshlq_u32(a, vdupq_n_s32(-(bits as i32)));
         fn add_int(a: uint32x4_t, b: uint32x4_t) -> uint32x4_t = vaddq_u32(a, b);
         fn mul_int(a: uint32x4_t, b: uint32x4_t) -> uint32x4_t = vmulq_u32(a, b);
+        fn interleave_bytes(rows: [uint32x4_t; 4]) -> [uint32x4_t; 4] = {
+            let [a, b, c, d] = std::mem::transmute::<[uint32x4_t; 4], [uint8x16_t; 4]>(rows);
+            let (low_ac, low_bd) = (vzip1q_u8(a, c), vzip1q_u8(b, d));
+            let (high_ac, high_bd) = (vzip2q_u8(a, c), vzip2q_u8(b, d));
+            [
+                vreinterpretq_u32_u8(vzip1q_u8(low_ac, low_bd)),
+                vreinterpretq_u32_u8(vzip2q_u8(low_ac, low_bd)),
+                vreinterpretq_u32_u8(vzip1q_u8(high_ac, high_bd)),
+                vreinterpretq_u32_u8(vzip2q_u8(high_ac, high_bd)),
+            ]
+        };
         fn look_up(table: &[i8; 16], bytes: uint32x4_t) -> uint32x4_t =
             vreinterpretq_u32_s8(vqtbl1q_s8(vld1q_s8(table.as_ptr()), vreinterpretq_u8_u32(bytes)));
 
@@ -77,6 +88,14 @@ impl Simd for Neon {
     }
 
     loads! {
+        fn load_fields(from: *const u8, bits: usize, part: usize) -> uint32x4_t = {
+            let fields = match bits {
+                1 => vdupq_n_u64(from.cast::<u64>().read_unaligned()),
+                _ => vreinterpretq_u64_u8(vld1q_u8(from.add(16 * part % (8 * bits)))),
+            };
+            let shifts = [-((2 * part / bits * bits) as i64), -(((2 * part + 1) / bits * bits) as i64)];
+            vreinterpretq_u32_u64(vshlq_u64(fields, vld1q_s64(shifts.as_ptr())))
+        };
         fn load_f16(from: *const u16) -> float32x4_t = Self(()).widen_f16(from.cast::<uint16x4_t>().read_unaligned());
         fn load_bf16(from: *const u16) -> float32x4_t =
             vreinterpretq_f32_u32(vshll_n_u16::<16>(from.cast::<uint16x4_t>().read_unaligned()));

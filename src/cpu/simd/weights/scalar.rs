@@ -48,6 +48,15 @@ impl Simd for Scalar {
         u32::from_le_bytes(bytes.to_le_bytes().map(|byte| table[usize::from(byte & 15)] as u8))
     }
 
+    fn interleave_bytes(self, rows: [u32; 4]) -> [u32; 4] {
+        std::array::from_fn(|byte| u32::from_le_bytes(rows.map(|row| (row >> (8 * byte)) as u8)))
+    }
+
+    unsafe fn load_fields(self, from: *const u8, bits: usize, part: usize) -> u32 {
+        // SAFETY: the caller's promise.
+        unsafe { from.add(4 * part % (8 * bits)).cast::<u32>().read_unaligned() >> (part / (2 * bits) * bits) }
+    }
+
     fn dot(self, partial: u32, codes: u32, inputs: u32) -> u32 {
         self.dot_signed(partial, codes, inputs)
     }

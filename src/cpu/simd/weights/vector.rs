@@ -45,6 +45,15 @@ pub trait Simd: Copy {
     /// Replaces every byte, which must be below 16, with that entry of `table`.
     fn look_up(self, table: &[i8; 16], bytes: Self::Int) -> Self::Int;
 
+    /// Lane `4 * l + j` of vector `k` gets byte `16 * l + 4 * k + j` of each of `rows`; with one lane, byte `k`.
+    fn interleave_bytes(self, rows: [Self::Int; 4]) -> [Self::Int; 4];
+    /// Of 64 codes that lie in `8 * bits` bytes, field after field, the vector number `part`. Only the lowest `bits` of
+    /// each byte count. `bits` is 1, 2, 4 or 8.
+    ///
+    /// # Safety
+    /// The bytes must be readable.
+    unsafe fn load_fields(self, from: *const u8, bits: usize, part: usize) -> Self::Int;
+
     /// Adds to each lane's partial sum the products of its four codes, below 128, and four signed inputs.
     fn dot(self, partial: Self::Int, codes: Self::Int, inputs: Self::Int) -> Self::Int;
     /// Turns partial sums into plain 32-bit ones.

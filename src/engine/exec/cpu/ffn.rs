@@ -44,7 +44,7 @@ impl Cpu<'_> {
         self.work.neurons += neurons;
         let plain_gate =
             ffn.gate.as_ref().is_none_or(|gate| gate.scale == 1.0 && gate.bias.is_none() && ffn.up.bias.is_none());
-        if !plain_gate || ffn.up.scale != 1.0 || ffn.gating == Gating::ClampedSwiglu {
+        if !plain_gate || ffn.up.scale != 1.0 || ffn.gating == Gating::ClampedSwiglu || self.is_special(ffn.linears()) {
             self.work.neurons_computed += neurons;
             return Ok(false);
         }
@@ -112,6 +112,9 @@ impl Cpu<'_> {
             activation: ffn.gating.activation(),
             relu_up: ffn.gating == Gating::DoubleRelu,
         };
+        if let Some(down) = &ffn.moved_down {
+            return self.run_moved_neurons(dst, src, &job, down).map(|work| self.count(work));
+        }
         let [out, input] = self.host.registers.many([dst, src]);
         let out = out.shape(input.count, input.width)?;
         let work =

@@ -4,8 +4,9 @@ mod cold;
 mod delta_net;
 mod ffn;
 mod registers;
+mod sparsified;
 
-use super::{Columns, Ops, Reg, Step, Work};
+use super::{Columns, Observer, Ops, Reg, Step, Work};
 use crate::adapter::Adapters;
 use crate::model::Vector;
 use crate::model::cold::Lease;
@@ -16,6 +17,7 @@ use hearth_base::sys::parts::Chunks;
 use hearth_base::sys::pool::Team;
 use hearth_cpu::{self as kernels, Attend, AttentionWorkspace, KvLayer, PositionBias, Product, Selection, Workspace};
 use registers::{Registers, Rows};
+use std::sync::{Arc, Mutex};
 
 /// Values per task in the cheap element-wise operations: enough to outweigh handing the task to another thread.
 const TASK_VALUES: usize = 16 << 10;
@@ -33,6 +35,8 @@ pub struct Host {
     /// For a model whose cold weights are on disk.
     pub cold: Option<Lease>,
     cold_scratch: cold::Scratch,
+    sparsified: sparsified::Scratch,
+    pub observer: Option<Arc<Mutex<dyn Observer>>>,
 }
 
 impl Host {
@@ -47,6 +51,8 @@ impl Host {
             routes: Vec::new(),
             cold: None,
             cold_scratch: cold::Scratch::default(),
+            sparsified: sparsified::Scratch::default(),
+            observer: None,
         }
     }
 }
@@ -159,9 +165,10 @@ impl<'a> Ops<'a> for Cpu<'a> {
     fn project(&mut self, src: Reg, targets: &[(&Linear, Reg)]) -> Result<()> {
         for &(linear, dst) in targets {
             self.shape_like(dst, src, |_| linear.weight.rows)?;
-            self.work.bytes += linear.weight.bytes() as u64;
+            self.work.bytes += if linear.thresholded.is_none() { linear.weight.bytes() as u64 } else { 0 };
         }
         match *targets {
+            _ if self.is_special(targets.iter().map(|target| target.0)) => self.project_apart(src, targets)?,
             [a] => self.multiply(src, [a]),
             [a, b] => self.multiply(src, [a, b]),
             [a, b, c] => self.multiply(src, [a, b, c]),
@@ -257,14 +264,19 @@ impl<'a> Ops<'a> for Cpu<'a> {
         self.run_fused_ffn(dst, src, ffn)
     }
 
-    fn sparse_ffn(&mut self, _: usize, dst: Reg, src: Reg, ffn: &SparseFfn) -> Result<()> {
-        self.select_neurons(ffn);
+    fn sparse_ffn(&mut self, layer: usize, dst: Reg, src: Reg, ffn: &SparseFfn) -> Result<()> {
+        match &ffn.estimate {
+            Some(estimate) => self.select_by_estimate(src, estimate)?,
+            None => self.select_neurons(ffn),
+        }
+        self.observed(|observer| observer.neurons(self.team, layer, ffn, self.values(src), &self.host.selection));
         self.run_selected(dst, src, ffn)?;
         self.affine(dst, 1.0, ffn.down_bias.as_ref())
     }
 
-    fn experts(&mut self, _: usize, dst: Reg, src: Reg, ffn: &ExpertFfn) -> Result<()> {
+    fn experts(&mut self, layer: usize, dst: Reg, src: Reg, ffn: &ExpertFfn) -> Result<()> {
         self.route(ffn)?;
+        self.observed(|observer| self.host.routes.iter().for_each(|route| observer.expert(layer, route.expert)));
         self.run_routed(dst, src, ffn)
     }
 }

@@ -39,7 +39,7 @@ impl Gpu<'_, '_> {
 
     pub(super) fn run_fused_ffn(&mut self, dst: Reg, src: Reg, ffn: &DenseFfn) -> Result<bool> {
         let (first, second) = ffn.gate.as_ref().map_or((&ffn.up, None), |gate| (gate, Some(&ffn.up)));
-        if first.scale != 1.0 || ffn.up.scale != 1.0 {
+        if first.scale != 1.0 || ffn.up.scale != 1.0 || first.thresholded.is_some() || ffn.up.thresholded.is_some() {
             return Ok(false);
         }
         let firing = Firing {
@@ -55,7 +55,10 @@ impl Gpu<'_, '_> {
     /// device computes the hot ones. The wait for those two is the only one.
     pub(super) fn run_sparse_ffn(&mut self, layer: usize, dst: Reg, src: Reg, ffn: &SparseFfn) -> Result<()> {
         let (tokens, neurons, slots) = (self.rows(src).count, ffn.up.rows, self.resident.hot.layers[layer].slots);
-        let selection = ffn.predictor.as_ref().map(|predictor| self.predict(predictor));
+        let selection = match &ffn.estimate {
+            Some(estimate) => Some(self.estimate(src, estimate)?),
+            None => ffn.predictor.as_ref().map(|predictor| self.predict(predictor)),
+        };
         if slots == neurons {
             self.hot_neurons(layer, dst, src, ffn, selection);
             return Ok(());
@@ -127,6 +130,11 @@ impl Gpu<'_, '_> {
             Some(gate) => self.hidden(src, bank(3, gate), Some(up), Firing { up_bias, ..firing }),
             None => self.hidden(src, up, None, Firing { gate_bias: up_bias, ..firing }),
         };
+        if let Some(matrix) = &ffn.moved_down {
+            let mut target = self.column_target(dst, src, matrix, down.span);
+            (target.matrix.listed, target.bias) = (neurons, self.vector(ffn.down_bias.as_ref()));
+            return self.multiply_columns(Reg::Gate, target);
+        }
         let tokens = self.rows(src).count;
         let target = Target::new(down, self.shape(dst, tokens, down.cols));
         self.defer(Pending::Transposed(hidden, tokens, Target { bias: self.vector(ffn.down_bias.as_ref()), ..target }));

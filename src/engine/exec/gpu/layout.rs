@@ -85,13 +85,15 @@ impl Scratch {
         let (tokens, logit_rows) = (capacity.step_tokens, capacity.step_tokens.min(LOGIT_ROWS));
         let rows = |reg| if reg == Reg::Logits as usize { logit_rows } else { tokens };
         let attention = Attention::scratch_bytes(widths.heads, widths.value_dim, capacity.cells, tokens);
+        let shapes = widths.by_input.iter().copied().chain([(widths.neurons, spec.width)]);
+        let partial = shapes.map(|(rows, cols)| partial_sum_bytes(rows, cols, tokens)).fold(attention, usize::max);
         let masks = 1 + usize::from(spec.window.is_some());
         let angles: usize = spec.ropes.iter().map(|rope| rope.dims * 4).sum();
         let table_bytes = tokens * (8 + angles + masks * padded_cells(capacity.cells) / 8);
         Self {
             registers: std::array::from_fn(|reg| carver.words(rows(reg) * widths.registers[reg])),
             rounded: [(); 2].map(|()| carver.bytes(codes_bytes(tokens * widths.rounded))),
-            partial: carver.bytes(attention.max(partial_sum_bytes(widths.neurons, spec.width, tokens))),
+            partial: carver.bytes(partial),
             selection: carver.bytes(tokens * widths.neurons.div_ceil(64) * 8),
             tables: carver.bytes(table_bytes + (2 + spec.ropes.len() + masks) * TABLE_ALIGNMENT),
             routes: carver.bytes(tokens * widths.experts_used * 8 + 2 * TABLE_ALIGNMENT),

@@ -11,6 +11,7 @@ mod ops;
 mod pass;
 mod resident;
 mod setup;
+mod sparsified;
 mod units;
 
 pub use needs::Needs;

@@ -3,10 +3,12 @@
 use super::units::Units;
 use crate::adapter::Adapters;
 use crate::exec::{Columns, Ops, Reg};
+use crate::model::sparsified::{ByInput, Cheap, Thresholded};
 use crate::model::spec::{Attention, DeltaNet, DenseFfn, ExpertFfn, Gating, Linear, Norm, SparseFfn};
 use crate::model::{Spec, Vector, Weight};
 use hearth_base::Result;
 use hearth_gpu::DeviceMatrix;
+use std::collections::BTreeSet;
 
 /// A layer, or the head.
 #[derive(Default)]
@@ -36,6 +38,8 @@ pub(super) struct Widths {
     pub value_dim: usize,
     /// The most neurons in a sparse FFN.
     pub neurons: usize,
+    /// The inputs and outputs of the matrices that are stored by input.
+    pub by_input: BTreeSet<(usize, usize)>,
     pub experts_used: usize,
 }
 
@@ -102,6 +106,13 @@ impl Probe<'_> {
         self.write(dst, weight.rows);
     }
 
+    /// All but the codes, which a sparse FFN keeps in slots.
+    fn multiply_columns(&mut self, matrix: &ByInput, dst: Reg) {
+        self.part.matrices.extend((!matrix.coding.is_float()).then(|| matrix.headers.clone()));
+        self.widths.by_input.insert((matrix.inputs(), matrix.outputs));
+        self.write(dst, matrix.outputs);
+    }
+
     fn hold(&mut self, vector: Option<&Vector>) {
         self.part.vectors.extend(vector.cloned());
     }
@@ -122,7 +133,13 @@ impl<'a> Ops<'a> for Probe<'a> {
 
     fn project(&mut self, _: Reg, targets: &[(&Linear, Reg)]) -> Result<()> {
         for &(linear, dst) in targets {
-            self.multiply(&linear.weight, dst);
+            if let Some(Thresholded { matrix, centres, limits, at_rest }) = linear.thresholded.as_deref() {
+                self.multiply_columns(matrix, dst);
+                self.part.matrices.push(matrix.codes.clone());
+                [centres, limits, at_rest].into_iter().for_each(|vector| self.hold(Some(vector)));
+            } else {
+                self.multiply(&linear.weight, dst);
+            }
             self.hold(linear.bias.as_ref());
             self.part.linears.push(linear.clone());
         }
@@ -195,7 +212,23 @@ impl<'a> Ops<'a> for Probe<'a> {
             self.multiply(&predictor.fc1, Reg::Spare);
             self.multiply(&predictor.fc2, Reg::Routes);
         }
-        ffn.gate.iter().chain([&ffn.up, &ffn.down_t]).for_each(|weight| self.read(weight));
+        match ffn.estimate.as_ref().map(|estimate| &estimate.copy) {
+            Some(Cheap::LowBit(matrix)) => {
+                self.multiply_columns(matrix, Reg::Routes);
+                self.part.matrices.push(matrix.codes.clone());
+            }
+            Some(Cheap::LowRank(factors)) => {
+                self.multiply(&factors[0].weight, Reg::Spare);
+                self.multiply(&factors[1].weight, Reg::Routes);
+            }
+            None => {}
+        }
+        self.hold(ffn.estimate.as_ref().map(|estimate| &estimate.bias));
+        ffn.gate.iter().chain([&ffn.up]).for_each(|weight| self.read(weight));
+        match &ffn.moved_down {
+            Some(matrix) => self.multiply_columns(matrix, dst),
+            None => self.read(&ffn.down_t),
+        }
         self.hold(ffn.up_bias.as_ref());
         self.hold(ffn.down_bias.as_ref());
         self.part.units = Units::neurons(ffn);

@@ -31,6 +31,15 @@ impl<'a> Ops<'a> for Gpu<'_, 'a> {
     }
 
     fn project(&mut self, src: Reg, targets: &[(&Linear, Reg)]) -> Result<()> {
+        if targets.iter().any(|(linear, _)| linear.thresholded.is_some()) {
+            for &(linear, dst) in targets {
+                match &linear.thresholded {
+                    Some(thresholded) => self.project_thresholded(dst, src, linear, thresholded),
+                    None => self.project(src, &[(linear, dst)])?,
+                }
+            }
+            return Ok(());
+        }
         let input = self.input(src, targets.iter().any(|(linear, _)| linear.weight.dtype.block_len() > 1));
         for group in targets.chunks(3) {
             let ready = [0, 1, 2].map(|index| {

@@ -186,7 +186,7 @@ impl<'a> Gpu<'_, 'a> {
         Input { values: rows.span, codes, width: rows.width, tokens: rows.count }
     }
 
-    fn span(&self, id: WeightId) -> Span {
+    pub(super) fn span(&self, id: WeightId) -> Span {
         let in_slot = self.expert.and_then(|(layer, expert, slot)| {
             let layer = &self.resident.hot.layers[layer];
             let (bank, span) =

@@ -1,7 +1,7 @@
 //! Dense, sparse and expert FFNs.
 
-use super::Site;
 use super::reader::{ANY, Reader};
+use super::{Site, sparsified};
 use crate::model::arch::{Gate, Routing};
 use crate::model::spec::*;
 use hearth_base::gguf::Magic;
@@ -11,8 +11,11 @@ use hearth_cpu::Activation;
 const MAX_EXPERTS: usize = 4096;
 
 pub fn ffn(r: &Reader<'_>, site: &Site, width: usize) -> Result<Ffn> {
-    Ok(if r.files.magic != Magic::Gguf {
+    Ok(if r.files.magic == Magic::PowerInfer {
         Ffn::Sparse(sparse(r, site, width)?.into())
+    } else if sparsified::is_neuron_major(r, site) {
+        let gated = has_gate(r, &site.name("ffn_gate"));
+        Ffn::Sparse(sparsified::sparse_ffn(r, site, width, gated, gating(r, r.arch.gating)?)?.into())
     } else if r.has(&site.name("ffn_gate_inp")) {
         Ffn::Experts(experts(r, site, width)?.into())
     } else {
@@ -77,6 +80,8 @@ fn sparse(r: &Reader<'_>, site: &Site, width: usize) -> Result<SparseFfn> {
     let relu = if r.arch.gating.activation().is_sparse() { r.arch.gating } else { Gating::Plain(Activation::Relu) };
     Ok(SparseFfn {
         predictor: Some(Predictor { fc1, fc2, threshold }),
+        estimate: None,
+        moved_down: None,
         gate: gate.transpose()?,
         up_bias: if r.arch.gate == Gate::Absent { r.vector(&site.name("ffn_up.bias"), up.rows)? } else { None },
         up,

@@ -3,6 +3,9 @@
 mod ffn;
 mod mixer;
 mod reader;
+mod sparsified;
+
+pub use sparsified::has_thresholds;
 
 use super::arch::{Positions, Stacks, Wiring};
 use super::spec::*;
@@ -18,6 +21,7 @@ const SPARE_SUFFIXES: &[&str] = &[".input_scale", ".k_scale", ".v_scale", ".ffn_
 
 /// The spec, and the weights that an adapter can change.
 pub fn spec(files: &Files) -> Result<(Spec, Vec<Weight>)> {
+    sparsified::check_version(files)?;
     let reader = Reader::new(files)?;
     let (r, arch) = (&reader, reader.arch);
     ensure!(files.metadata.get("prism.hadamard.version").is_none(), "Hadamard-folded weights are not supported");
@@ -82,6 +86,7 @@ pub fn spec(files: &Files) -> Result<(Spec, Vec<Weight>)> {
         block.is_some_and(|block| (depth..blocks).contains(&block))
     };
     let adaptable = reader.finish(|name| is_draft(name) || SPARE_SUFFIXES.iter().any(|end| name.ends_with(end)))?;
+    adaptable.iter().try_for_each(|weight| sparsified::check_movable(files, weight))?;
     Ok((spec, adaptable))
 }
 
@@ -134,7 +139,7 @@ fn head(r: &Reader<'_>, tokens: &Weight) -> Result<Head> {
         Some(default) => Some(r.float("final_logit_softcapping")?.unwrap_or(default)).filter(|&cap| cap > 0.0),
         None => None,
     };
-    Ok(Head { linear, softcap })
+    Ok(Head { screen: sparsified::screen(r, &linear.weight)?, linear, softcap })
 }
 
 fn pooling(r: &Reader<'_>) -> Result<Pooling> {

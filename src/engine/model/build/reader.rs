@@ -1,9 +1,10 @@
 //! Checked access to a file's keys and tensors, which remembers what was used.
 
+use super::sparsified;
 use crate::model::spec::{Linear, Norm, Widest};
 use crate::model::{Architecture, Files, Vector, Weight};
 use hearth_base::gguf::Value;
-use hearth_base::quant::dequantize_row;
+use hearth_base::quant::{DType, dequantize_row};
 use hearth_base::sys::try_filled;
 use hearth_base::{Result, bail, ensure, err};
 use hearth_cpu::NormKind;
@@ -114,6 +115,14 @@ impl<'a> Reader<'a> {
         Ok(Some(Weight::new(tensor)))
     }
 
+    /// The tensor of plain bytes with this full name.
+    pub fn raw(&self, name: &str) -> Result<Option<Weight>> {
+        let Some(tensor) = self.files.tensor(name) else { return Ok(None) };
+        ensure!(tensor.spec.dtype == DType::I8, "tensor {name} should be I8, but is {}", tensor.spec.dtype);
+        self.used.borrow_mut().insert(&tensor.spec.name);
+        Ok(Some(Weight::new(tensor)))
+    }
+
     /// The tensor `name.weight`.
     pub fn weight(&self, name: &str, shape: &[usize]) -> Result<Weight> {
         let weight =
@@ -161,7 +170,9 @@ impl<'a> Reader<'a> {
         let rows = stack.rows / count;
         let scales = self.values(&format!("{name}.scale"), &[count])?;
         let biases = self.values(&format!("{name}.bias"), &[rows, count])?;
+        let thresholded = sparsified::thresholded(self, name, &stack)?;
         let linear = |index: usize| Linear {
+            thresholded: thresholded.clone(),
             weight: self.adaptable(stack.slice(index * rows..(index + 1) * rows)),
             scale: scales.as_ref().map_or(1.0, |scales| scales[index]),
             bias: biases.as_ref().map(|biases| biases[index * rows..][..rows].into()),
@@ -184,7 +195,8 @@ impl<'a> Reader<'a> {
             let rows: Range<usize> = start..start + len;
             start = rows.end;
             let bias = fused.bias.as_ref().map(|bias| bias[rows.clone()].into());
-            Linear { weight: self.adaptable(fused.weight.slice(rows)), scale: fused.scale, bias }
+            let weight = self.adaptable(fused.weight.slice(rows));
+            Linear { thresholded: sparsified::part_of(fused, &weight), weight, scale: fused.scale, bias }
         })
     }
 

@@ -73,6 +73,17 @@ impl Simd for Avx512 {
         fn shift_right(a: __m512i, bits: usize) -> __m512i = _mm512_srl_epi32(a, _mm_cvtsi32_si128(bits as i32));
         fn add_int(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
         fn mul_int(a: __m512i, b: __m512i) -> __m512i = _mm512_mullo_epi32(a, b);
+        fn interleave_bytes(rows: [__m512i; 4]) -> [__m512i; 4] = {
+            let [a, b, c, d] = rows;
+            let (low_ab, low_cd) = (_mm512_unpacklo_epi8(a, b), _mm512_unpacklo_epi8(c, d));
+            let (high_ab, high_cd) = (_mm512_unpackhi_epi8(a, b), _mm512_unpackhi_epi8(c, d));
+            [
+                _mm512_unpacklo_epi16(low_ab, low_cd),
+                _mm512_unpackhi_epi16(low_ab, low_cd),
+                _mm512_unpacklo_epi16(high_ab, high_cd),
+                _mm512_unpackhi_epi16(high_ab, high_cd),
+            ]
+        };
         fn look_up(table: &[i8; 16], bytes: __m512i) -> __m512i =
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), bytes);
 
@@ -98,6 +109,15 @@ impl Simd for Avx512 {
     }
 
     loads! {
+        fn load_fields(from: *const u8, bits: usize, _part: usize) -> __m512i = {
+            let (fields, shifts) = match bits {
+                8 => return _mm512_loadu_si512(from.cast()),
+                4 => (_mm512_broadcast_i64x4(_mm256_loadu_si256(from.cast())), [0i64, 0, 0, 0, 4, 4, 4, 4]),
+                2 => (_mm512_broadcast_i32x4(_mm_loadu_si128(from.cast())), [0, 0, 2, 2, 4, 4, 6, 6]),
+                _ => (_mm512_set1_epi64(from.cast::<i64>().read_unaligned()), [0, 1, 2, 3, 4, 5, 6, 7]),
+            };
+            _mm512_srlv_epi64(fields, _mm512_loadu_si512(shifts.as_ptr().cast()))
+        };
         fn load_f16(from: *const u16) -> __m512 = _mm512_cvtph_ps(_mm256_loadu_si256(from.cast()));
         fn load_bf16(from: *const u16) -> __m512 =
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))));

@@ -1,0 +1,253 @@
+//! Products with a matrix that is stored input by input, on one thread.
+
+mod batch;
+mod codes;
+mod token;
+
+use super::float::{Bf16, Element, F16, F32};
+use super::vector::Simd;
+use super::{Aligned, Entry, GROUP, Input, InputGroup, Kernels};
+use batch::{PANEL_WORDS, Tile, TileArgs, TileFloats, Unpack, UnpackArgs, UnpackFloats};
+use codes::{Codes, Headers};
+use hearth_base::quant::DType;
+use hearth_base::quant::columns::{Coding, Columns, STRIP};
+use std::ops::Range;
+use token::{Add, AddArgs, AddFloats, FLOAT_STEP, Step};
+
+/// Up to this many tokens, reading the weights takes longer than multiplying them, so rows are read in long runs.
+pub const FEW_TOKENS: usize = 8;
+
+/// Inputs that share their weights' scale.
+const fn group_len(coding: Coding) -> usize {
+    if matches!(coding, Coding::Moved(DType::Q6_K)) { GROUP / 2 } else { GROUP }
+}
+
+pub(super) struct ColumnKernels {
+    add: Entry<AddArgs>,
+    unpack: Entry<UnpackArgs>,
+    /// With the tokens that each takes, most first.
+    tiles: [(usize, Entry<TileArgs>); 3],
+}
+
+impl ColumnKernels {
+    /// In the order of [`Coding::ALL`].
+    pub const fn all<S: Simd>() -> [Self; Coding::ALL.len()] {
+        macro_rules! table {
+            ($($element:ty)+; $($index:literal)+) => {
+                [$(Self::floats::<S, $element>(),)+ $(Self::codes::<S, $index>(),)+]
+            };
+        }
+        table!(F32 F16 Bf16; 3 4 5 6 7 8 9 10 11 12 13)
+    }
+
+    const fn floats<S: Simd, E: Element>() -> Self {
+        let tiles =
+            [(6, S::run::<TileFloats<6>> as _), (2, S::run::<TileFloats<2>> as _), (1, S::run::<TileFloats<1>> as _)];
+        Self { add: S::run::<AddFloats<E>>, unpack: S::run::<UnpackFloats<E>>, tiles }
+    }
+
+    const fn codes<S: Simd, const INDEX: usize>() -> Self {
+        Self {
+            add: S::run::<Add<Codes<INDEX>>>,
+            unpack: S::run::<Unpack<Codes<INDEX>>>,
+            tiles: [
+                (4, S::run::<Tile<Codes<INDEX>, 4>>),
+                (2, S::run::<Tile<Codes<INDEX>, 2>>),
+                (1, S::run::<Tile<Codes<INDEX>, 1>>),
+            ],
+        }
+    }
+}
+
+/// What is read next: the starts of some rows, and their headers.
+#[derive(Clone, Copy)]
+pub struct Ahead {
+    rows: [*const u8; GROUP],
+    count: usize,
+    headers: *const u8,
+}
+
+/// One thread's room. It only grows.
+#[derive(Default)]
+#[repr(align(128))]
+pub struct Room {
+    groups: Vec<InputGroup>,
+    steps: Vec<Step>,
+    panel: Aligned,
+    sums: Aligned,
+}
+
+impl Room {
+    /// Makes room for one token of this many inputs.
+    pub fn reserve(&mut self, inputs: usize) {
+        self.groups.resize(self.groups.len().max(inputs / GROUP), InputGroup::default());
+        self.steps.clear();
+        self.steps.reserve(inputs.div_ceil(FLOAT_STEP));
+    }
+}
+
+/// Some outputs of a matrix whose sizes have been checked.
+#[derive(Clone)]
+pub struct Band<'a> {
+    matrix: Columns<'a>,
+    row_bytes: usize,
+    outputs: Range<usize>,
+}
+
+impl<'a> Band<'a> {
+    pub fn new(matrix: Columns<'a>, outputs: Range<usize>) -> Self {
+        let [codes, headers] = matrix.coding.shapes(matrix.inputs, matrix.outputs).map(|[len, rows]| len * rows);
+        assert!(matrix.coding.fits(matrix.inputs, matrix.outputs) && outputs.end <= matrix.outputs);
+        assert!(matrix.codes.len() >= codes && matrix.headers.len() >= headers);
+        assert!(outputs.start.is_multiple_of(STRIP) && outputs.end.is_multiple_of(STRIP));
+        Self { matrix, row_bytes: matrix.row_bytes(), outputs }
+    }
+
+    /// Where the band starts in the row of input 0.
+    fn start(&self) -> *const u8 {
+        self.matrix.codes.as_ptr().wrapping_add(self.outputs.start / 8 * self.matrix.coding.bits())
+    }
+
+    fn headers(&self, input: usize) -> Headers {
+        let Columns { coding, outputs, headers, .. } = self.matrix;
+        let start = headers.as_ptr().wrapping_add(coding.block_of(input) * coding.header_bytes() * outputs);
+        let group = if coding.block_of(GROUP) == 0 { input % 256 / group_len(coding) } else { 0 };
+        Headers { start, outputs, group }
+    }
+
+    fn ahead(&self, inputs: &[u32; GROUP], count: usize) -> Ahead {
+        let (start, headers) = (self.start(), self.headers(inputs[0] as usize).start);
+        let rows = inputs.map(|input| start.wrapping_add(input as usize * self.row_bytes));
+        Ahead { rows, count, headers: headers.wrapping_add(2 * self.outputs.start) }
+    }
+
+    fn run_ahead(&self, first: usize) -> Ahead {
+        let count = self.matrix.inputs.saturating_sub(first).min(GROUP);
+        self.ahead(&std::array::from_fn(|index| (first + index) as u32), count)
+    }
+}
+
+/// Lists the inputs whose code is not zero, group by group.
+fn code_steps(groups: &[InputGroup], first: usize, len: usize, steps: &mut Vec<Step>) {
+    for (index, group) in groups.iter().enumerate().filter(|(_, group)| group.scale != 0.0) {
+        for (half, codes) in bytemuck::cast_ref::<_, [u8; GROUP]>(&group.quads).chunks_exact(len).enumerate() {
+            let start = (first + index * GROUP + half * len) as u32;
+            let sum = if len == GROUP { group.sum } else { group.half_sums[half] };
+            steps.push(Step { factors: [group.scale, sum], ..Step::EMPTY });
+            let (last, mut count) = (steps.len() - 1, 0);
+            let step = &mut steps[last];
+            for (input, &code) in (start..).zip(codes) {
+                (step.inputs[count % GROUP], step.codes[count % GROUP]) = (input, code);
+                count += usize::from(code != 0);
+            }
+            let filler = step.inputs[0];
+            step.inputs[count..count.next_multiple_of(4)].fill(filler);
+            step.count = count;
+        }
+    }
+}
+
+fn float_steps(values: &[f32], first: usize, steps: &mut Vec<Step>) {
+    let mut step = Step::EMPTY;
+    for (input, &value) in (first as u32..).zip(values) {
+        (step.inputs[step.count], step.values[step.count]) = (input, value);
+        step.count += usize::from(value != 0.0);
+        if step.count == FLOAT_STEP {
+            steps.push(std::mem::replace(&mut step, Step::EMPTY));
+        }
+    }
+    steps.extend((step.count > 0).then_some(step));
+}
+
+impl Kernels {
+    fn column_kernels(&self, coding: Coding) -> &ColumnKernels {
+        &self.columns[Coding::ALL.iter().position(|&known| known == coding).expect("a band has a known coding")]
+    }
+
+    /// Sets `sums` to the product of one token's inputs from `first` on with a band. Returns the bytes read.
+    pub fn band_of_token(
+        &self,
+        band: &Band<'_>,
+        first: usize,
+        values: &[f32],
+        room: &mut Room,
+        sums: &mut [f32],
+    ) -> u64 {
+        let (coding, strips) = (band.matrix.coding, band.outputs.len() / STRIP);
+        assert!(first.is_multiple_of(GROUP) && first + values.len() <= band.matrix.inputs);
+        assert!(sums.len() == band.outputs.len());
+        room.reserve(values.len());
+        let Room { groups, steps, .. } = room;
+        if coding.is_float() {
+            float_steps(values, first, steps);
+        } else {
+            let groups = &mut groups[..values.len() / GROUP];
+            self.quantize(values, groups);
+            code_steps(groups, first, group_len(coding), steps);
+        }
+        sums.fill(0.0);
+
+        let add = self.column_kernels(coding).add;
+        let rows_of = |step: Option<&Step>| {
+            step.map_or_else(|| band.run_ahead(band.matrix.inputs), |step| band.ahead(&step.inputs, step.count))
+        };
+        let (mut ahead, mut bits, mut block) = (rows_of(steps.first()), 0, None);
+        (0..strips).for_each(|strip| ahead.prefetch(strip, 8 * coding.bits(), coding.header_bytes()));
+        for (index, step) in steps.iter().enumerate() {
+            let (rows, input) = (ahead.rows, step.inputs[0] as usize);
+            ahead = rows_of(steps.get(index + 1));
+            let (headers, first, sums) = (band.headers(input), band.outputs.start, sums.as_mut_ptr());
+            // SAFETY: a step names inputs of the matrix, whose rows and headers all have the band.
+            unsafe { add(&AddArgs { step, rows, headers, first, strips, ahead, sums }) };
+            let is_new_block = block.replace(headers.start) != Some(headers.start);
+            bits += step.count * coding.bits() + usize::from(is_new_block) * 8 * coding.header_bytes();
+        }
+        (bits * band.outputs.len() / 8) as u64
+    }
+
+    /// The products of every token with a band, one after another.
+    pub fn band_of_batch<'r>(&self, band: &Band<'_>, input: Input<'_>, room: &'r mut Room) -> &'r [f32] {
+        let (coding, inputs, stride) = (band.matrix.coding, band.matrix.inputs, band.outputs.len());
+        assert!(input.cols == inputs && input.floats.len() == input.tokens * inputs);
+        assert!(coding.is_float() || input.groups.len() * GROUP == input.floats.len());
+        let depth = match input.tokens {
+            ..=FEW_TOKENS => GROUP,
+            _ if coding.is_float() => 2 * GROUP,
+            _ => 8 * GROUP,
+        };
+        let (kernels, strip_bytes) = (self.column_kernels(coding), 8 * coding.bits());
+        let (panel, sums) = (room.panel.take(depth * PANEL_WORDS).as_mut_ptr(), room.sums.take(input.tokens * stride));
+        sums.fill(0.0);
+        let mut aheads = [band.run_ahead(inputs); 8];
+        for first in (0..inputs).step_by(depth) {
+            let (count, headers) = (depth.min(inputs - first), band.headers(first));
+            let aheads = &mut aheads[..depth / GROUP];
+            aheads.iter_mut().zip(0..).for_each(|(ahead, run)| *ahead = band.run_ahead(first + depth + run * GROUP));
+            for (strip, output) in band.outputs.clone().step_by(STRIP).enumerate() {
+                let (codes, row_bytes) =
+                    (band.start().wrapping_add(first * band.row_bytes + strip * strip_bytes), band.row_bytes);
+                // SAFETY: the inputs and the strip lie within the matrix, and the panel holds `depth` inputs.
+                unsafe { (kernels.unpack)(&UnpackArgs { codes, row_bytes, inputs: count, headers, output, panel }) };
+                let (mut token, mut upcoming) = (0, aheads.iter());
+                let mut prefetch = || upcoming.next().map(|it| it.prefetch(strip, strip_bytes, coding.header_bytes()));
+                while let Some(&(size, tile)) = kernels.tiles.iter().find(|(size, _)| token + size <= input.tokens) {
+                    prefetch();
+                    let args = TileArgs {
+                        panel,
+                        inputs: count,
+                        groups: input.groups.as_ptr().wrapping_add((token * inputs + first) / GROUP),
+                        floats: input.floats[token * inputs + first..].as_ptr(),
+                        width: inputs,
+                        sums: sums[token * stride + strip * STRIP..].as_mut_ptr(),
+                        stride,
+                    };
+                    // SAFETY: the tile's tokens and inputs lie within the input, and each token has a band of sums.
+                    unsafe { tile(&args) };
+                    token += size;
+                }
+                while prefetch().is_some() {}
+            }
+        }
+        sums
+    }
+}

@@ -1,0 +1,114 @@
+//! Reading the tensors that `hearth sparsify` adds.
+
+use super::Site;
+use super::reader::{ANY, Reader};
+use crate::model::sparsified::*;
+use crate::model::spec::{Gating, Linear, SparseFfn};
+use crate::model::{Files, Weight};
+use hearth_base::gguf::Magic;
+use hearth_base::quant::columns::{Coding, STRIP};
+use hearth_base::{Result, ensure, err};
+use std::sync::Arc;
+
+pub fn check_version(files: &Files) -> Result<()> {
+    if files.magic == Magic::Hearth {
+        let version = files.metadata.int::<u32>(VERSION_KEY)?.ok_or_else(|| err!("key {VERSION_KEY} is missing"))?;
+        ensure!(version == VERSION, "this sparsified model has version {version}, and this release reads {VERSION}");
+    }
+    Ok(())
+}
+
+/// Whether the tensor `name.weight` has thresholds, and so is stored by input.
+pub fn has_thresholds(files: &Files, name: &str) -> bool {
+    files.magic == Magic::Hearth && files.tensor(&format!("{name}.cuts")).is_some()
+}
+
+pub fn thresholded(r: &Reader<'_>, name: &str, weight: &Weight) -> Result<Option<Arc<Thresholded>>> {
+    if !has_thresholds(r.files, name) {
+        return Ok(None);
+    }
+    ensure!(name.contains("blk.") && !name.ends_with("_exps"), "tensor {name}.weight cannot have thresholds");
+    let cuts = r.required_values(&format!("{name}.cuts"), &[weight.cols, 2])?;
+    let (centres, limits) = cuts.split_at(weight.cols);
+    let at_rest = r.required_values(&format!("{name}.at_rest"), &[weight.rows])?[..].into();
+    Ok(Some(Arc::new(Thresholded {
+        matrix: ByInput::within(weight),
+        centres: centres.into(),
+        limits: limits.into(),
+        at_rest,
+    })))
+}
+
+/// The same for one of the matrices in a fused tensor, each of which is stored by input on its own.
+pub fn part_of(fused: &Linear, part: &Weight) -> Option<Arc<Thresholded>> {
+    let Thresholded { centres, limits, at_rest, .. } = &**fused.thresholded.as_ref()?;
+    let at_rest = at_rest[part.first_row - fused.weight.first_row..][..part.rows].into();
+    let (centres, limits) = (centres[..].into(), limits[..].into());
+    Some(Arc::new(Thresholded { matrix: ByInput::within(part), centres, limits, at_rest }))
+}
+
+/// Refuses thresholds on a matrix that the kernels could not read.
+pub fn check_movable(files: &Files, weight: &Weight) -> Result<()> {
+    let Weight { dtype, rows, tensor, .. } = weight;
+    let fits = !has_thresholds(files, tensor.trim_end_matches(".weight")) || Coding::moved(*dtype, *rows).is_some();
+    ensure!(fits, "tensor {tensor} has thresholds, but {rows} rows of {dtype} cannot be stored by input");
+    Ok(())
+}
+
+/// The tensors `name.codes` and `name.headers`, whose shapes tell their coding.
+fn by_input(r: &Reader<'_>, name: &str, inputs: usize, outputs: usize) -> Result<Option<ByInput>> {
+    let Some(codes) = r.raw(&format!("{name}.codes"))? else { return Ok(None) };
+    let headers = r.raw(&format!("{name}.headers"))?.ok_or_else(|| err!("tensor {name}.headers is missing"))?;
+    let shapes = [&codes, &headers].map(|bytes| [bytes.cols, bytes.rows]);
+    let fits = |it: &Coding| !it.is_float() && it.fits(inputs, outputs) && it.shapes(inputs, outputs) == shapes;
+    let coding = Coding::ALL.into_iter().find(fits);
+    let coding =
+        coding.ok_or_else(|| err!("tensors {name}.codes and .headers do not fit {inputs} x {outputs} weights"))?;
+    Ok(Some(ByInput { coding, outputs, codes, headers }))
+}
+
+/// A low-bit copy has `padded` outputs.
+fn estimate(r: &Reader<'_>, name: &str, inputs: usize, outputs: usize, padded: usize) -> Result<Option<Estimate>> {
+    let Some(bias) = r.vector(&format!("{name}.bias"), outputs)? else { return Ok(None) };
+    if let Some(matrix) = by_input(r, name, inputs, padded)? {
+        return Ok(Some(Estimate { copy: Cheap::LowBit(matrix), bias }));
+    }
+    let first = r.weight(&format!("{name}_a"), &[inputs, ANY])?;
+    let second = r.weight(&format!("{name}_b"), &[first.rows, outputs])?;
+    Ok(Some(Estimate { copy: Cheap::LowRank(Box::new([first.into(), second.into()])), bias }))
+}
+
+pub fn screen(r: &Reader<'_>, head: &Weight) -> Result<Option<Screen>> {
+    if r.files.magic != Magic::Hearth {
+        return Ok(None);
+    }
+    let screen = |estimate| {
+        let shortlist = r.files.metadata.int::<usize>(SHORTLIST_KEY)?.filter(|&count| count > 0);
+        let shortlist = shortlist.ok_or_else(|| err!("key {SHORTLIST_KEY} is missing or zero"))?;
+        let frame = r.required_values("output_screen.frame", &[head.cols, 2])?;
+        Ok(Screen { means: frame[..head.cols].into(), gains: frame[head.cols..].into(), estimate, shortlist })
+    };
+    estimate(r, "output_screen", head.cols, head.rows, head.rows.next_multiple_of(STRIP))?.map(screen).transpose()
+}
+
+pub fn is_neuron_major(r: &Reader<'_>, site: &Site) -> bool {
+    let has = |suffix: &str| r.files.tensor(&site.name(&format!("ffn_down_t.{suffix}"))).is_some();
+    r.files.magic == Magic::Hearth && (has("weight") || has("codes"))
+}
+
+pub fn sparse_ffn(r: &Reader<'_>, site: &Site, width: usize, gated: bool, gating: Gating) -> Result<SparseFfn> {
+    let up = r.weight(&site.name("ffn_up"), &[width, ANY])?;
+    let (neurons, down) = (up.rows, site.name("ffn_down_t"));
+    let moved_down = by_input(r, &down, neurons, width)?;
+    Ok(SparseFfn {
+        predictor: None,
+        estimate: estimate(r, &site.name("ffn_predictor"), width, neurons, neurons)?,
+        gate: gated.then(|| r.weight(&site.name("ffn_gate"), &[width, neurons])).transpose()?,
+        up,
+        up_bias: r.vector(&site.name("ffn_up.bias"), neurons)?,
+        down_t: moved_down.as_ref().map_or_else(|| r.weight(&down, &[width, neurons]), |it| Ok(it.codes.clone()))?,
+        moved_down,
+        down_bias: r.vector(&site.name("ffn_down.bias"), width)?,
+        gating,
+    })
+}
