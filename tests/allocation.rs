@@ -31,8 +31,8 @@ static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn generation_allocates_nothing_once_it_is_warm() {
-    for name in ["llama", "falcon"] {
-        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("fixtures/{name}.powerinfer.gguf"));
+    for name in ["llama.powerinfer", "falcon.powerinfer", "sparsified/v1-thresholds", "sparsified/v1-neurons"] {
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("fixtures/{name}.gguf"));
         let model =
             Model::load(Source::Path(&path), LoadOptions { offload: Offload::CPU_ONLY, ..Default::default() }).unwrap();
         let options =

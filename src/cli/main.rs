@@ -6,8 +6,10 @@ mod doctor;
 mod exec;
 mod inspect;
 mod plan;
+mod profile;
 mod quantize;
 mod run;
+mod sparsify;
 mod synth;
 mod terminal;
 
@@ -34,6 +36,8 @@ enum Command {
     Exec(exec::Args),
     Convert(convert::Args),
     Quantize(quantize::Args),
+    Sparsify(sparsify::Args),
+    Profile(profile::Args),
     Inspect(inspect::Args),
     Plan(plan::Args),
     Doctor(doctor::Args),
@@ -51,6 +55,8 @@ fn run(command: Command) -> Result<()> {
         Command::Exec(args) => exec::run(args),
         Command::Convert(args) => convert::run(args),
         Command::Quantize(args) => quantize::run(args),
+        Command::Sparsify(args) => sparsify::run(args),
+        Command::Profile(args) => profile::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::Inspect(args) => inspect::run(args),
         Command::Plan(args) => plan::run(args),

@@ -1,5 +1,7 @@
 //! The command as a user meets it: its output, its errors and its exit status.
 
+mod sparsify_tests;
+
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 

@@ -1,6 +1,9 @@
-//! Offline tools that download, convert and generate models.
+//! Offline tools that download, convert, sparsify, profile and generate models.
 
+pub mod calibration;
 pub mod convert;
 pub mod hub;
+pub mod profile;
 pub mod resolve;
+pub mod sparsify;
 pub mod synth;

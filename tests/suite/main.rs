@@ -14,6 +14,7 @@ mod placement;
 mod powerinfer;
 mod quantize;
 mod sequences;
+mod sparsify;
 mod state;
 mod synth;
 mod tiny;

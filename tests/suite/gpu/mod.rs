@@ -6,6 +6,7 @@ mod execution;
 mod faults;
 mod kernels;
 mod placing;
+mod sparsified;
 
 use crate::harness::{Logits, context, feed, load};
 use hearth::placement::Footprint;
