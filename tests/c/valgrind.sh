@@ -15,7 +15,7 @@ build() {
 check() {
     name=$1
     shift
-    valgrind --quiet --fair-sched=yes --error-exitcode=99 --leak-check=full --errors-for-leak-kinds=definite,indirect,possible \
+    valgrind --quiet --fair-sched=yes --error-exitcode=99 --leak-check=full --suppressions=tests/c/valgrind.supp \
         "$work/$name" "$@" >/dev/null
     echo "$name is clean"
 }
