@@ -802,6 +802,8 @@ void llama_memory_seq_add(llama_memory_t mem,
                           llama_pos delta);
 
 // Divides a range's positions by `d`, rounding down.
+// Unlike upstream, the cached keys are rotated to their new positions, as by `llama_memory_seq_add`. Upstream rotates
+// them the opposite way.
 void llama_memory_seq_div(llama_memory_t mem,
                           llama_seq_id seq_id,
                           llama_pos p0,
@@ -840,6 +842,27 @@ void llama_perf_context_print(const struct llama_context *ctx);
 
 // Restarts the times, the token counts and `hearth_context_work`.
 void llama_perf_context_reset(struct llama_context *ctx);
+
+// `LLAMA_TOKEN_NULL`: there is no backend sampler.
+llama_token llama_get_sampled_token_ith(struct llama_context *_ctx, int32_t _i);
+
+// NULL: there is no backend sampler.
+float *llama_get_sampled_probs_ith(struct llama_context *_ctx, int32_t _i);
+
+// 0: there is no backend sampler.
+uint32_t llama_get_sampled_probs_count_ith(struct llama_context *_ctx, int32_t _i);
+
+// NULL: there is no backend sampler.
+float *llama_get_sampled_logits_ith(struct llama_context *_ctx, int32_t _i);
+
+// 0: there is no backend sampler.
+uint32_t llama_get_sampled_candidates_count_ith(struct llama_context *_ctx, int32_t _i);
+
+// The number of values that `llama_get_logits_ith` gives, which is the size of the vocabulary.
+uint32_t llama_get_sampled_logits_count_ith(struct llama_context *ctx, int32_t _i);
+
+// The token of each of those values: 0, 1, 2 and so on. Do not write to it.
+llama_token *llama_get_sampled_candidates_ith(struct llama_context *ctx, int32_t _i);
 
 // The bytes that `llama_state_get_data` would write now, or 0.
 size_t llama_state_get_size(struct llama_context *ctx);
@@ -1194,27 +1217,6 @@ bool llama_set_sampler(struct llama_context *_ctx,
                        llama_seq_id _seq_id,
                        struct llama_sampler *smpl);
 
-// Unlike upstream, it is always `LLAMA_TOKEN_NULL`, because no backend sampler can be set.
-llama_token llama_get_sampled_token_ith(struct llama_context *_ctx, int32_t _i);
-
-// Unlike upstream, it is always NULL, because no backend sampler can be set.
-float *llama_get_sampled_probs_ith(struct llama_context *_ctx, int32_t _i);
-
-// Unlike upstream, it is always 0, because no backend sampler can be set.
-uint32_t llama_get_sampled_probs_count_ith(struct llama_context *_ctx, int32_t _i);
-
-// Unlike upstream, it is always NULL, because no backend sampler can be set.
-float *llama_get_sampled_logits_ith(struct llama_context *_ctx, int32_t _i);
-
-// Unlike upstream, it is always 0, because no backend sampler can be set.
-uint32_t llama_get_sampled_logits_count_ith(struct llama_context *_ctx, int32_t _i);
-
-// Unlike upstream, it is always NULL, because no backend sampler can be set.
-llama_token *llama_get_sampled_candidates_ith(struct llama_context *_ctx, int32_t _i);
-
-// Unlike upstream, it is always 0, because no backend sampler can be set.
-uint32_t llama_get_sampled_candidates_count_ith(struct llama_context *_ctx, int32_t _i);
-
 // The kind of tokenizer.
 enum llama_vocab_type llama_vocab_type(const struct llama_vocab *vocab);
 
@@ -1534,7 +1536,7 @@ int32_t llama_batch_ext_add_embd_row(struct llama_batch_ext *_batch,
                                      llama_seq_id _seq_id,
                                      int32_t _row);
 
-// Not supported: false.
+// Returns false: no model that Hearth loads takes a state. That is no error, since callers offer one to every model.
 bool llama_batch_ext_set_embd_state(struct llama_batch_ext *_batch,
                                     int32_t _idx,
                                     struct llama_embd _embd);

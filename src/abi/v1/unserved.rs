@@ -171,10 +171,10 @@ pub extern "C" fn llama_batch_ext_add_embd_row(_batch: *mut llama_batch_ext, _se
     unsupported("llama_batch_ext_add_embd_row", HIDDEN_STATES, BAD_INPUT)
 }
 
-/// Not supported: false.
+/// Returns false: no model that Hearth loads takes a state. That is no error, since callers offer one to every model.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_batch_ext_set_embd_state(_batch: *mut llama_batch_ext, _idx: i32, _embd: llama_embd) -> bool {
-    unsupported("llama_batch_ext_set_embd_state", HIDDEN_STATES, false)
+    false
 }
 
 /// Not supported: false.
