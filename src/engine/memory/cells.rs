@@ -24,6 +24,8 @@ pub struct Cells {
     shifted: bool,
     /// A bit per cell.
     used: Buffer<u64>,
+    /// For each stream, how many of its first words are known to be full, so that filling it takes linear time.
+    full_words: Vec<usize>,
     /// For each sequence, a bit per cell of its stream.
     members: Buffer<u64>,
     /// The sequences that have had cells since the last clear.
@@ -41,6 +43,7 @@ impl Cells {
             shifts: Buffer::zeroed(streams * words * 64)?,
             shifted: false,
             used: Buffer::zeroed(streams * words)?,
+            full_words: vec![0; streams],
             members: Buffer::zeroed(if streams == 1 { MAX_SEQUENCES } else { streams } * words)?,
             seen: SeqSet::default(),
         })
@@ -106,8 +109,9 @@ impl Cells {
 
     /// Takes the first free cell for a token of `seqs`, which must all be of one stream.
     pub fn insert(&mut self, pos: Pos, seqs: SeqSet) -> Option<usize> {
-        let stream = self.stream_words(seqs.first()?);
-        let word = self.used[stream.clone()].iter().position(|&word| word != u64::MAX)?;
+        let (index, stream) = seqs.first().map(|seq| (self.stream(seq), self.stream_words(seq)))?;
+        let word = (self.full_words[index]..self.words).find(|word| self.used[stream.start + word] != u64::MAX)?;
+        self.full_words[index] = word;
         let bit = self.used[stream.start + word].trailing_ones() as usize;
         self.used[stream.start + word] |= 1 << bit;
         for seq in seqs.iter() {
@@ -125,6 +129,13 @@ impl Cells {
             self.members[seq * self.words + cell / 64 % self.words] &= !(1 << (cell % 64));
         }
         self.used[cell / 64] &= !(1 << (cell % 64));
+        self.reopen(cell / 64);
+    }
+
+    /// Notes that a word of `used` may have a free cell again.
+    fn reopen(&mut self, word: usize) {
+        let full = &mut self.full_words[word / self.words];
+        *full = (word % self.words).min(*full);
     }
 
     pub fn clear(&mut self) {
@@ -132,6 +143,7 @@ impl Cells {
             self.members[seq * self.words..][..self.words].fill(0);
         }
         self.used.fill(0);
+        self.full_words.fill(0);
         (self.seen, self.shifted) = (SeqSet::default(), false);
     }
 
@@ -150,6 +162,7 @@ impl Cells {
                 self.members[seq * self.words + word] &= !leaving;
                 let neighbours = self.seen.iter().filter(|&other| self.stream(other) == self.stream(seq));
                 self.used[used] = neighbours.fold(0, |used, other| used | self.members(other)[word]);
+                self.reopen(used);
             }
         }
     }
