@@ -1,14 +1,29 @@
 /* A file that cannot be used gives NULL and one message that names the cause. */
 #include "smoke.h"
 
+#ifdef _WIN32
+#include <windows.h>
+#endif
+
 static struct llama_model *load(const char *path, enum llama_load_mode mode) {
     struct llama_model_params params = llama_model_default_params();
     params.load_mode = mode;
     return llama_model_load_from_file(path, params);
 }
 
+/* The library takes UTF-8 names everywhere, but on Windows `fopen` does not. */
+static FILE *create(const char *path) {
+#ifdef _WIN32
+    wchar_t wide[4096];
+    CHECK(MultiByteToWideChar(CP_UTF8, 0, path, -1, wide, 4096));
+    return _wfopen(wide, L"wb");
+#else
+    return fopen(path, "wb");
+#endif
+}
+
 static const char *write_file(const char *name, const char *bytes, size_t size) {
-    FILE *file = fopen(scratch(name), "wb");
+    FILE *file = create(scratch(name));
     CHECK(file && fwrite(bytes, 1, size, file) == size && fclose(file) == 0);
     return scratch(name);
 }

@@ -42,7 +42,7 @@ END
     for target in $all; do
         printf '\n[[bin]]\nname = "%s"\npath = "%s.rs"\n' "$target" "$target"
         [ -f "$folder/$target.rs" ] ||
-            printf '#![no_main]\nlibfuzzer_sys::fuzz_target!(|input: &[u8]| _ = hearth_fuzz::run("%s", input));\n' \
+            printf '#![no_main]\nlibfuzzer_sys::fuzz_target!(|input: &[u8]| { hearth_fuzz::run("%s", input); });\n' \
                 "$target" >"$folder/$target.rs"
     done
 } >"$folder/Cargo.toml"

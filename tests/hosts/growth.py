@@ -19,7 +19,7 @@ TEXT = "The abab's 1111 Zebras, é 歪🎄\n\n".encode()
 
 
 def string(text):
-    return struct.pack("Q", len(text)) + text.encode()
+    return struct.pack("Q", len(text.encode())) + text.encode()
 
 
 def write_gguf(keys, shapes=()):
@@ -159,8 +159,14 @@ def measure(index, size):
     resident, start = status("VmRSS"), time.process_time()
     work()
     seconds, memory = time.process_time() - start, status("VmHWM") - resident
-    assert host.take_errors() == []
+    assert not host.errors, host.errors
     return seconds * 1e3, memory / MIB
+
+
+def measure_twice(pool, index, size):
+    """Other work only adds to the time, and the kernel's lazy count of pages only lowers the peak."""
+    times, memories = zip(*(pool.apply(measure, [index, size]) for _ in range(2)), strict=True)
+    return min(times), max(memories)
 
 
 def threads_on_one_cpu():
@@ -178,9 +184,7 @@ def main():
     too_steep = []
     with multiprocessing.Pool(1, maxtasksperchild=1) as pool:
         for index, (name, unit, size, _) in enumerate(CASES):
-            (ms, mib), (ms_10, mib_10) = (
-                min(pool.apply(measure, [index, n]) for _ in range(2)) for n in [size, 10 * size]
-            )
+            (ms, mib), (ms_10, mib_10) = (measure_twice(pool, index, n) for n in [size, 10 * size])
             print(f"| {name} | {size:,} {unit} | {ms:.1f} | {ms_10:.0f} | {mib:.0f} | {mib_10:.0f} |", flush=True)
             too_steep += [name] * (ms_10 > LIMIT * ms or mib_10 > LIMIT * max(mib, 1))
         print(f"On one CPU, asking for 16 threads takes {pool.apply(threads_on_one_cpu):.2f} times as long as for one.")
