@@ -25,6 +25,6 @@ dist: build
 test-dist: dist python-tools
 	PATH="$(CACHE)/venv/bin:$$PATH" tests/package/archive.sh '$(DIST).tar.gz'
 
-# Installs the last commit, not the working tree.
+# Builds the last commit from nothing: in a target folder that it has used before, Cargo would install old binaries.
 test-cargo-install:
-	tests/package/cargo_install.sh $(CARGO) --locked --profile $(PROFILE) --target-dir '$(abspath $(TARGET_DIR))'
+	tests/package/cargo_install.sh $(CARGO) --locked --profile $(PROFILE)

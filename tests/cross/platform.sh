@@ -38,7 +38,7 @@ aarch64)
     target=aarch64-unknown-linux-gnu
     # The GPU's tests and the command's start programs of their own, which the emulator cannot follow.
     packages="--workspace --exclude hearth-abi-generate --exclude hearth-cli"
-    cross build $packages --lib
+    cross build $packages --lib --tests
     cp "$targets/$target/debug/libllama.so" "$work/libllama.so.1" && ln -sf libllama.so.1 "$work/libllama.so"
     cc=aarch64-linux-gnu-gcc run="qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu"
     c_programs neon
@@ -54,14 +54,15 @@ windows)
     [ -f "$random" ] || $cc -shared -Wall -Werror tests/cross/wine_random.c -ladvapi32 -o "$random"
 
     packages="--workspace --exclude hearth-abi-generate"
-    cross build $packages
+    cross build $packages --lib --tests
     cp "$targets/$target/debug/llama.dll" "$work"
     rm -f "$work/nvcuda.dll" "$work/amdhip64.dll"
     c_programs CPU
     # Empty libraries under the drivers' names: the library must find each, say what it lacks, and use the CPU.
     for driver in nvcuda amdhip64; do $cc -shared -x c /dev/null -o "$work/$driver.dll"; done
-    wine "$work/simple.exe" $model Hello 8 >"$work/drivers.log" 2>&1
-    for line in 'lacks cuInit' 'lacks hipInit' '^8 tokens'; do grep -a "$line" "$work/drivers.log"; done
+    $cc -Wall -Wextra -Werror -Iinclude tests/cross/drivers.c $link -o "$work/drivers.exe"
+    wine "$work/drivers.exe" $model >"$work/drivers.log" 2>&1
+    for line in 'lacks cuInit' 'lacks hipInit'; do grep -a "$line" "$work/drivers.log"; done
     cross test $packages --no-fail-fast --tests
     ;;
 type-check)
