@@ -12,7 +12,7 @@ use codes::{Codes, Headers};
 use hearth_base::quant::DType;
 use hearth_base::quant::columns::{Coding, Columns, STRIP};
 use std::ops::Range;
-use token::{Add, AddArgs, AddFloats, FLOAT_STEP, Step};
+use token::{Add, AddArgs, AddFloats, FLOAT_STEP, Step, rows_of};
 
 /// Up to this many tokens, reading the weights takes longer than multiplying them, so rows are read in long runs.
 pub const FEW_TOKENS: usize = 8;
@@ -81,8 +81,7 @@ impl Room {
     /// Makes room for one token of this many inputs.
     pub fn reserve(&mut self, inputs: usize) {
         self.groups.resize(self.groups.len().max(inputs / GROUP), InputGroup::default());
-        self.steps.clear();
-        self.steps.reserve(inputs.div_ceil(FLOAT_STEP));
+        self.steps.resize(self.steps.len().max(inputs.div_ceil(FLOAT_STEP) + 1), Step::EMPTY);
     }
 }
 
@@ -91,6 +90,8 @@ impl Room {
 pub struct Band<'a> {
     matrix: Columns<'a>,
     row_bytes: usize,
+    /// The logarithm of the inputs in a block, and the bytes of its headers.
+    block: (u32, usize),
     outputs: Range<usize>,
 }
 
@@ -100,7 +101,13 @@ impl<'a> Band<'a> {
         assert!(matrix.coding.fits(matrix.inputs, matrix.outputs) && outputs.end <= matrix.outputs);
         assert!(matrix.codes.len() >= codes && matrix.headers.len() >= headers);
         assert!(outputs.start.is_multiple_of(STRIP) && outputs.end.is_multiple_of(STRIP));
-        Self { matrix, row_bytes: matrix.row_bytes(), outputs }
+        let shift = if let Coding::Moved(dtype) = matrix.coding { dtype.block_len().ilog2() } else { u32::BITS - 1 };
+        Self {
+            matrix,
+            row_bytes: matrix.row_bytes(),
+            block: (shift, matrix.coding.header_bytes() * matrix.outputs),
+            outputs,
+        }
     }
 
     /// Where the band starts in the row of input 0.
@@ -110,15 +117,19 @@ impl<'a> Band<'a> {
 
     fn headers(&self, input: usize) -> Headers {
         let Columns { coding, outputs, headers, .. } = self.matrix;
-        let start = headers.as_ptr().wrapping_add(coding.block_of(input) * coding.header_bytes() * outputs);
-        let group = if coding.block_of(GROUP) == 0 { input % 256 / group_len(coding) } else { 0 };
+        let (shift, bytes) = self.block;
+        let start = headers.as_ptr().wrapping_add((input >> shift) * bytes);
+        let group = (input & ((1 << shift) - 1)) >> group_len(coding).ilog2();
         Headers { start, outputs, group }
     }
 
+    /// Where the band starts in an input's headers, if those are one half-precision scale.
+    fn scales(&self, input: u32) -> *const u8 {
+        self.headers(input as usize).start.wrapping_add(2 * self.outputs.start)
+    }
+
     fn ahead(&self, inputs: &[u32; GROUP], count: usize) -> Ahead {
-        let (start, headers) = (self.start(), self.headers(inputs[0] as usize).start);
-        let rows = inputs.map(|input| start.wrapping_add(input as usize * self.row_bytes));
-        Ahead { rows, count, headers: headers.wrapping_add(2 * self.outputs.start) }
+        Ahead { rows: rows_of(self.start(), self.row_bytes, inputs), count, headers: self.scales(inputs[0]) }
     }
 
     fn run_ahead(&self, first: usize) -> Ahead {
@@ -127,36 +138,36 @@ impl<'a> Band<'a> {
     }
 }
 
-/// Lists the inputs whose code is not zero, group by group.
-fn code_steps(groups: &[InputGroup], first: usize, len: usize, steps: &mut Vec<Step>) {
+/// Lists the inputs whose code is not zero, group by group, and returns the number of steps.
+fn code_steps(groups: &[InputGroup], first: usize, len: usize, steps: &mut [Step]) -> usize {
+    let mut used = 0;
     for (index, group) in groups.iter().enumerate().filter(|(_, group)| group.scale != 0.0) {
         for (half, codes) in bytemuck::cast_ref::<_, [u8; GROUP]>(&group.quads).chunks_exact(len).enumerate() {
-            let start = (first + index * GROUP + half * len) as u32;
-            let sum = if len == GROUP { group.sum } else { group.half_sums[half] };
-            steps.push(Step { factors: [group.scale, sum], ..Step::EMPTY });
-            let (last, mut count) = (steps.len() - 1, 0);
-            let step = &mut steps[last];
-            for (input, &code) in (start..).zip(codes) {
+            let (step, mut count) = (&mut steps[used], 0);
+            step.codes = [0; GROUP];
+            for (input, &code) in ((first + index * GROUP + half * len) as u32..).zip(codes) {
                 (step.inputs[count % GROUP], step.codes[count % GROUP]) = (input, code);
                 count += usize::from(code != 0);
             }
-            let filler = step.inputs[0];
-            step.inputs[count..count.next_multiple_of(4)].fill(filler);
-            step.count = count;
+            (count..count.next_multiple_of(4)).for_each(|spare| step.inputs[spare] = step.inputs[0]);
+            step.factors = [group.scale, if len == GROUP { group.sum } else { group.half_sums[half] }];
+            (step.count, used) = (count, used + 1);
         }
     }
+    used
 }
 
-fn float_steps(values: &[f32], first: usize, steps: &mut Vec<Step>) {
-    let mut step = Step::EMPTY;
+fn float_steps(values: &[f32], first: usize, steps: &mut [Step]) -> usize {
+    let mut kept = 0;
     for (input, &value) in (first as u32..).zip(values) {
-        (step.inputs[step.count], step.values[step.count]) = (input, value);
-        step.count += usize::from(value != 0.0);
-        if step.count == FLOAT_STEP {
-            steps.push(std::mem::replace(&mut step, Step::EMPTY));
-        }
+        let (step, place) = (&mut steps[kept / FLOAT_STEP], kept % FLOAT_STEP);
+        (step.inputs[place], step.values[place]) = (input, value);
+        kept += usize::from(value != 0.0);
     }
-    steps.extend((step.count > 0).then_some(step));
+    for (step, before) in steps.iter_mut().zip((0..kept).step_by(FLOAT_STEP)) {
+        step.count = FLOAT_STEP.min(kept - before);
+    }
+    kept.div_ceil(FLOAT_STEP)
 }
 
 impl Kernels {
@@ -178,29 +189,28 @@ impl Kernels {
         assert!(sums.len() == band.outputs.len());
         room.reserve(values.len());
         let Room { groups, steps, .. } = room;
-        if coding.is_float() {
-            float_steps(values, first, steps);
+        let used = if coding.is_float() {
+            float_steps(values, first, steps)
         } else {
             let groups = &mut groups[..values.len() / GROUP];
             self.quantize(values, groups);
-            code_steps(groups, first, group_len(coding), steps);
-        }
+            code_steps(groups, first, group_len(coding), steps)
+        };
+        let (code_bits, header_bytes) = (coding.bits(), coding.header_bytes());
+        // An empty step ends the list.
+        steps[used].count = 0;
+        let opening = band.ahead(&steps[0].inputs, steps[0].count);
+        (0..strips).for_each(|strip| opening.prefetch(strip, 8 * code_bits, header_bytes));
         sums.fill(0.0);
 
-        let add = self.column_kernels(coding).add;
-        let rows_of = |step: Option<&Step>| {
-            step.map_or_else(|| band.run_ahead(band.matrix.inputs), |step| band.ahead(&step.inputs, step.count))
-        };
-        let (mut ahead, mut bits, mut block) = (rows_of(steps.first()), 0, None);
-        (0..strips).for_each(|strip| ahead.prefetch(strip, 8 * coding.bits(), coding.header_bytes()));
-        for (index, step) in steps.iter().enumerate() {
-            let (rows, input) = (ahead.rows, step.inputs[0] as usize);
-            ahead = rows_of(steps.get(index + 1));
-            let (headers, first, sums) = (band.headers(input), band.outputs.start, sums.as_mut_ptr());
+        let (add, start, row_bytes) = (self.column_kernels(coding).add, band.start(), band.row_bytes);
+        let (first, sums, mut bits, mut block) = (band.outputs.start, sums.as_mut_ptr(), 0, None);
+        for (step, next) in steps[..used].iter().zip(&steps[1..]) {
+            let (headers, next_headers) = (band.headers(step.inputs[0] as usize), band.scales(next.inputs[0]));
             // SAFETY: a step names inputs of the matrix, whose rows and headers all have the band.
-            unsafe { add(&AddArgs { step, rows, headers, first, strips, ahead, sums }) };
+            unsafe { add(&AddArgs { step, start, row_bytes, headers, first, strips, next, next_headers, sums }) };
             let is_new_block = block.replace(headers.start) != Some(headers.start);
-            bits += step.count * coding.bits() + usize::from(is_new_block) * 8 * coding.header_bytes();
+            bits += step.count * code_bits + usize::from(is_new_block) * 8 * header_bytes;
         }
         (bits * band.outputs.len() / 8) as u64
     }
