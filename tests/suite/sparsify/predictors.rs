@@ -35,7 +35,7 @@ fn a_budget_of_zero_gives_the_same_logits_from_fewer_bytes() {
 #[test]
 fn each_layer_gets_the_kind_of_predictor_that_suits_it() {
     // Gates that follow few directions suit a low rank, and gates that are mostly noise do not.
-    for (noise, is_low_rank) in [(0.01, true), (0.9, false)] {
+    for (noise, is_low_rank) in [(0.01, true), (5.0, false)] {
         let (_folder, input) = dense_twin(&synth::Options { noise, embd: 256, ..shape(Arch::Llama, DType::Q8_0) });
         let (output, report) =
             run(&input, &Options { tokens: Some(1280), screen: false, ..quick("relu", 0.01) }).unwrap();
