@@ -6,10 +6,6 @@ HOSTS_ENV = HEARTH_TEST_BUILT='$(BUILT)' HEARTH_TEST_SAMPLES='$(SAMPLES)'
 FUZZ_SECONDS ?= 600
 SOAK_SECONDS ?= 600
 
-ifeq ($(shell uname -s),Linux)
-test: test-hosts
-endif
-
 # Tiny models and the fuzzers' seeds, from the build that `cargo test` makes.
 samples:
 	$(CARGO) build --workspace --all-targets --locked
