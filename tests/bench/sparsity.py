@@ -133,7 +133,8 @@ def chart(points):
         lines.append(text(left + 250 * index, 26, name, f"fill='{colour}' font-weight='bold'"))
         for a, b, label in own:
             lines.append(f"<circle cx='{a}' cy='{b}' r='4' fill='{colour}'/>")
-            lines.append(text(a, b + (18 if index else -9), label, f"text-anchor='middle' fill='{colour}'"))
+            anchor = {"Q5_K_M": "end", "Q4_K_M": "start"}.get(label, "middle")
+            lines.append(text(a, b + (18 if index else -9), label, f"text-anchor='{anchor}' fill='{colour}'"))
     return "\n".join([*lines, "</svg>\n"])
 
 

@@ -11,12 +11,12 @@ SAMPLES = sorted((peers.ROOT / "tests" / "fixtures" / "sparsified").glob("*.gguf
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.stem)
 def test_only_our_library_loads_it(sample, abi):
-    arguments = ["-m", sample, "-p", "free of charge", "-n", "8", "-t", "1", "--ignore-eos", "-no-cnv"]
-    _, log = Library(abi, ours=True).tool("llama-completion", *arguments)
-    assert "7 runs" in log
+    arguments = ["-m", sample, "-n", "8", "free of charge"]
+    _, log = Library(abi, ours=True).tool("llama-simple", *arguments)
+    assert "decoded 8 tokens" in log, log[-2000:]
 
     upstream = Library(abi, ours=False)
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with upstream.start(upstream.programs / "llama-completion", *arguments, text=True, **pipes) as process:
+    with upstream.start(upstream.programs / "llama-simple", *arguments, text=True, **pipes) as process:
         said = process.communicate()[0]
     assert process.returncode != 0 and "invalid magic" in said, said[-2000:]
