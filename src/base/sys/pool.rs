@@ -259,6 +259,10 @@ impl Crew {
         let shared = Arc::new(Shared { sleepers, ..Shared::default() });
         let theirs = Arc::clone(&shared);
         pool.spawn_broadcast(move |worker| theirs.serve(worker.index() + 1));
+        // On its way to the job a thread takes process-wide locks of rayon's, which a `fork` would leave held for ever.
+        for sleeper in &shared.sleepers {
+            sleeper.thread.wait();
+        }
         Ok(Self { shared, threads: Some((pool, handles)), process: std::process::id() })
     }
 
