@@ -1,4 +1,8 @@
-.PHONY: peers conformance conformance-quick
+.PHONY: upstream peers conformance conformance-quick
+
+# Both versions of llama.cpp, which need nothing of ours.
+upstream: python-tools
+	cd tests/conformance && $(PYTHON) -c 'import peers; peers.upstream_bin(); peers.b9222_bin()'
 
 # Installs upstream, b9222, Go, .NET and the test model into the cache. The tests also do, on demand.
 peers: stage python-tools

@@ -2,7 +2,7 @@
 .PHONY: samples test-hosts fuzz valgrind growth soak
 
 SAMPLES = $(abspath $(TARGET_DIR))/samples
-HOSTS_ENV = HEARTH_TEST_BUILT='$(BUILT)' HEARTH_TEST_SAMPLES='$(SAMPLES)'
+HOSTS_ENV = HEARTH_TEST_BUILT='$(abspath $(BUILT))' HEARTH_TEST_SAMPLES='$(SAMPLES)'
 FUZZ_SECONDS ?= 600
 SOAK_SECONDS ?= 600
 

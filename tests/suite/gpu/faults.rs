@@ -77,6 +77,8 @@ fn the_self_test_finds_any_wrong_kernel() {
     }
     let (_folder, model, budget) = split_model(true);
     let mut kernels: Vec<_> = Check::all().iter().flat_map(|check| check.kernels.split(", ")).collect();
+    // Some lists end in a variant, such as "1 bit".
+    kernels.retain(|name| !name.starts_with(|first: char| first.is_ascii_digit()));
     kernels.sort_unstable();
     kernels.dedup();
     for (kernel, vendor) in kernels.into_iter().zip(VENDORS.into_iter().cycle()) {
