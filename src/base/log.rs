@@ -1,8 +1,9 @@
 //! The only route to stderr or to the host's log callback.
 
+use crate::sys::process::{Global, write_stderr};
+use std::cell::Cell;
 use std::fmt;
-use std::io::Write;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::Arc;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Level {
@@ -15,22 +16,30 @@ pub enum Level {
 /// Receives whole lines, each ending in a newline.
 pub type Sink = Arc<dyn Fn(Level, &str) + Send + Sync>;
 
-static SINK: RwLock<Option<Sink>> = RwLock::new(None);
+static SINK: Global<Option<Sink>> = Global::new(None);
 
 /// Sends every later line to `sink`; with `None`, lines above debug level go to stderr.
 pub fn set_sink(sink: Option<Sink>) {
-    *SINK.write().unwrap_or_else(PoisonError::into_inner) = sink;
+    *SINK.lock() = sink;
 }
 
 /// Writes one line. Use the macros instead.
 pub fn line(level: Level, message: fmt::Arguments<'_>) {
-    // The lock is released first, so that a sink may log or replace itself.
-    let sink = SINK.read().unwrap_or_else(PoisonError::into_inner).clone();
-    let text = format!("{message}\n");
+    thread_local!(static IN_SINK: Cell<bool> = const { Cell::new(false) });
+    // The lock is released first, so that a sink may replace itself.
+    let sink = SINK.lock().clone();
+    let text = format!(
+        "{message}
+"
+    );
     match sink {
-        Some(sink) => sink(level, &text),
-        // A closed stderr is no reason to fail the host's call.
-        None if level > Level::Debug => drop(std::io::stderr().write_all(text.as_bytes())),
+        // A sink that made a failing call for every line would otherwise recurse without end.
+        Some(_) if IN_SINK.replace(true) => {}
+        Some(sink) => {
+            sink(level, &text);
+            IN_SINK.set(false);
+        }
+        None if level > Level::Debug => write_stderr(text.as_bytes()),
         None => {}
     }
 }

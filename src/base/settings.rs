@@ -1,9 +1,9 @@
 //! Settings that `llama.h` has no field for. Each is a `HEARTH_*` variable that a call can override.
 
+use crate::sys::process::Global;
 use crate::{During, Result, bail, ensure, err};
 use std::collections::BTreeMap;
 use std::str::FromStr;
-use std::sync::{Mutex, PoisonError};
 
 /// Every setting. `docs/settings.md` describes them.
 pub const NAMES: &[&str] = &[
@@ -16,14 +16,14 @@ pub const NAMES: &[&str] = &[
     "HEARTH_VRAM_BUDGET",
 ];
 
-static OVERRIDES: Mutex<BTreeMap<&str, String>> = Mutex::new(BTreeMap::new());
+static OVERRIDES: Global<BTreeMap<&str, String>> = Global::new(BTreeMap::new());
 
 /// Overrides a variable for this process; `None` goes back to the environment.
 pub fn set(name: &str, value: Option<&str>) -> Result<()> {
     let Some(name) = NAMES.iter().find(|known| **known == name) else {
         bail!("unknown setting {name}; the settings are {}", NAMES.join(", "));
     };
-    let mut overrides = OVERRIDES.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut overrides = OVERRIDES.lock();
     match value {
         Some(value) => overrides.insert(name, value.to_owned()),
         None => overrides.remove(name),
@@ -33,7 +33,7 @@ pub fn set(name: &str, value: Option<&str>) -> Result<()> {
 
 /// The setting's text. An empty value counts as unset.
 pub fn get(name: &str) -> Option<String> {
-    let overridden = OVERRIDES.lock().unwrap_or_else(PoisonError::into_inner).get(name).cloned();
+    let overridden = OVERRIDES.lock().get(name).cloned();
     let value = overridden.or_else(|| Some(std::env::var_os(name)?.to_string_lossy().into_owned()))?;
     Some(value.trim().to_owned()).filter(|value| !value.is_empty())
 }

@@ -1,7 +1,7 @@
 //! Keys and values in file order, with typed look-ups.
 
 use super::{Array, Value};
-use crate::{Result, err};
+use crate::{Result, ensure, err};
 use std::collections::HashMap;
 
 /// Each typed getter gives `Ok(None)` for a missing key, and an error that names the key for a wrong type.
@@ -9,22 +9,56 @@ use std::collections::HashMap;
 pub struct Metadata {
     entries: Vec<(String, Value)>,
     positions: HashMap<String, usize>,
+    /// The positions of the values that are not arrays, in order.
+    scalars: Vec<usize>,
 }
 
 impl Metadata {
     /// Adds a key, or replaces its value in place and returns the old one.
     pub fn set(&mut self, key: &str, value: impl Into<Value>) -> Option<Value> {
+        let value = value.into();
         if let Some(&position) = self.positions.get(key) {
-            return Some(std::mem::replace(&mut self.entries[position].1, value.into()));
+            let was_scalar = is_scalar(&self.entries[position].1);
+            let old = std::mem::replace(&mut self.entries[position].1, value);
+            if was_scalar != is_scalar(&self.entries[position].1) {
+                self.index();
+            }
+            return Some(old);
         }
         self.positions.insert(key.to_owned(), self.entries.len());
-        self.entries.push((key.to_owned(), value.into()));
+        self.scalars.extend(is_scalar(&value).then_some(self.entries.len()));
+        self.entries.push((key.to_owned(), value));
         None
     }
 
     pub fn retain(&mut self, mut keep: impl FnMut(&str) -> bool) {
         self.entries.retain(|(key, _)| keep(key));
+        self.index();
+    }
+
+    fn index(&mut self) {
         self.positions = self.entries.iter().enumerate().map(|(position, (key, _))| (key.clone(), position)).collect();
+        self.scalars = (0..self.entries.len()).filter(|&position| is_scalar(&self.entries[position].1)).collect();
+    }
+
+    /// A copy for one file made of all the parts of a split model.
+    pub fn unsplit(&self) -> Result<Self> {
+        let mut copy = Self::default();
+        for (key, value) in self.iter().filter(|(key, _)| !key.starts_with("split.")) {
+            copy.set(key, value.try_clone()?);
+        }
+        Ok(copy)
+    }
+
+    /// How many values are not arrays.
+    pub fn scalar_count(&self) -> usize {
+        self.scalars.len()
+    }
+
+    /// One of the entries that are not arrays.
+    pub fn scalar(&self, index: usize) -> Option<(&str, &Value)> {
+        let (key, value) = &self.entries[*self.scalars.get(index)?];
+        Some((key, value))
     }
 
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &Value)> {
@@ -84,6 +118,7 @@ impl Metadata {
 
     fn elements<T>(&self, key: &str, what: &str, convert: impl Fn(&Value) -> Option<T>) -> Result<Option<Vec<T>>> {
         let Some(array) = self.array(key)? else { return Ok(None) };
+        ensure!(array.string(0).is_none(), "key {key} should hold {what}, but holds strings");
         let mut elements = Vec::new();
         elements.try_reserve_exact(array.len())?;
         for value in array.values() {
@@ -91,4 +126,8 @@ impl Metadata {
         }
         Ok(Some(elements))
     }
+}
+
+fn is_scalar(value: &Value) -> bool {
+    !matches!(value, Value::Array(_))
 }

@@ -6,6 +6,7 @@ mod value;
 mod write;
 
 pub use metadata::Metadata;
+pub use read::MAX_NAME_BYTES;
 pub use value::{Array, Value, ValueType};
 pub use write::Writer;
 

@@ -2,12 +2,15 @@
 
 use super::{Array, Gguf, Magic, Metadata, TensorInfo, TensorSpec, Value, ValueType, alignment};
 use crate::quant::DType;
+use crate::sys::try_copied;
 use crate::{During, Result, bail, ensure, err};
 use std::collections::HashSet;
 
 /// The most keys, and the most tensors, in a file. Real models have a few hundred and a few thousand.
 const MAX_ENTRIES: u64 = 1 << 20;
-const MAX_NAME_BYTES: usize = 65_535;
+pub const MAX_NAME_BYTES: usize = 65_535;
+/// Names are copied freely, so all of a file's together are bounded too.
+const MAX_ALL_NAME_BYTES: usize = 32 << 20;
 const MAX_DIMENSIONS: u32 = 4;
 
 impl Gguf {
@@ -20,7 +23,7 @@ impl Gguf {
 
     /// Parses the header alone; the tensors' data may be missing.
     pub fn parse_header(bytes: &[u8]) -> Result<Self> {
-        let mut input = Input { bytes, at: 0 };
+        let mut input = Input { bytes, at: 0, name_bytes: 0 };
         let start: [u8; 4] = input.fixed()?;
         let Some(magic) = Magic::ALL.into_iter().find(|magic| *magic.bytes() == start) else {
             bail!("not a GGUF file: it starts with \"{}\"", start.escape_ascii());
@@ -61,7 +64,7 @@ impl Gguf {
     }
 
     /// Checks that a file of `len` bytes holds every tensor, each in bytes of its own.
-    pub fn check_data(&self, len: usize) -> Result<()> {
+    fn check_data(&self, len: usize) -> Result<()> {
         let mut in_file_order: Vec<_> = self.tensors.iter().collect();
         in_file_order.sort_by_key(|tensor| (tensor.data.start, tensor.data.end));
         let mut end = 0;
@@ -78,6 +81,7 @@ impl Gguf {
 struct Input<'a> {
     bytes: &'a [u8],
     at: usize,
+    name_bytes: usize,
 }
 
 impl<'a> Input<'a> {
@@ -114,6 +118,8 @@ impl<'a> Input<'a> {
     fn name(&mut self) -> Result<&'a str> {
         let at = self.at;
         let name = str::from_utf8(self.string()?).ok().filter(|name| (1..=MAX_NAME_BYTES).contains(&name.len()));
+        self.name_bytes += name.map_or(0, str::len);
+        ensure!(self.name_bytes <= MAX_ALL_NAME_BYTES, "the file's names pass the limit of {MAX_ALL_NAME_BYTES} bytes");
         name.ok_or_else(|| err!("the name at byte {at} is empty, too long or not UTF-8"))
     }
 
@@ -125,7 +131,7 @@ impl<'a> Input<'a> {
     fn value(&mut self) -> Result<Value> {
         match self.value_type()? {
             ValueType::Array => self.array().map(Value::Array),
-            ValueType::String => owned(self.string()?).map(Value::String),
+            ValueType::String => try_copied(self.string()?).map(Value::String),
             kind => Value::decode(kind, self.take(kind.size().unwrap_or(0))?).ok_or_else(|| err!("bad {kind:?} value")),
         }
     }
@@ -134,7 +140,7 @@ impl<'a> Input<'a> {
         let (element, len) = (self.value_type()?, self.size()?);
         ensure!(element != ValueType::Array, "arrays of arrays are not supported");
         if let Some(size) = element.size() {
-            return Ok(Array { element, data: owned(self.take(len.saturating_mul(size))?)?, ends: Vec::new() });
+            return Ok(Array { element, data: try_copied(self.take(len.saturating_mul(size))?)?, ends: Vec::new() });
         }
         let (mut data, mut ends) = (Vec::new(), Vec::new());
         for _ in 0..len {
@@ -155,11 +161,4 @@ impl<'a> Input<'a> {
         let dtype = DType::from_id(id).ok_or_else(|| err!("unsupported tensor type {id}"))?;
         Ok((TensorSpec { name: name.to_owned(), dtype, shape }, self.size()?))
     }
-}
-
-fn owned(bytes: &[u8]) -> Result<Vec<u8>> {
-    let mut copy = Vec::new();
-    copy.try_reserve_exact(bytes.len())?;
-    copy.extend_from_slice(bytes);
-    Ok(copy)
 }

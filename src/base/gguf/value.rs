@@ -1,6 +1,9 @@
 //! Metadata values.
 
+use crate::Result;
+use crate::sys::try_copied;
 use std::fmt;
+use std::io::{self, Write};
 
 /// A value's type, numbered as in the file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,10 +94,10 @@ macro_rules! numbers {
                 })
             }
 
-            pub(super) fn encode(&self, out: &mut Vec<u8>) {
+            pub(super) fn encode(&self, out: &mut impl Write) -> io::Result<()> {
                 match self {
-                    $(Self::$variant(number) => out.extend(number.to_le_bytes()),)+
-                    Self::Bool(flag) => out.push(u8::from(*flag)),
+                    $(Self::$variant(number) => out.write_all(&number.to_le_bytes()),)+
+                    Self::Bool(flag) => out.write_all(&[u8::from(*flag)]),
                     Self::String(text) => encode_string(text, out),
                     Self::Array(array) => array.encode(out),
                 }
@@ -106,7 +109,10 @@ macro_rules! numbers {
                 match self {
                     $(Self::$variant(number) => number.fmt(f),)+
                     Self::Bool(flag) => flag.fmt(f),
-                    Self::String(text) => String::from_utf8_lossy(text).fmt(f),
+                    Self::String(text) => {
+                        let shown = f.precision().map_or(text.len(), |characters| text.len().min(4 * characters));
+                        String::from_utf8_lossy(&text[..shown]).fmt(f)
+                    }
                     Self::Array(array) => write!(f, "[{:?}; {}]", array.element, array.len()),
                 }
             }
@@ -116,12 +122,22 @@ macro_rules! numbers {
 
 numbers!(U8 u8, I8 i8, U16 u16, I16 i16, U32 u32, I32 i32, U64 u64, I64 i64, F32 f32, F64 f64);
 
-pub(super) fn encode_string(text: &[u8], out: &mut Vec<u8>) {
-    out.extend((text.len() as u64).to_le_bytes());
-    out.extend(text);
+pub(super) fn encode_string(text: &[u8], out: &mut impl Write) -> io::Result<()> {
+    out.write_all(&(text.len() as u64).to_le_bytes())?;
+    out.write_all(text)
 }
 
 impl Value {
+    pub(super) fn try_clone(&self) -> Result<Self> {
+        Ok(match self {
+            Self::String(text) => Self::String(try_copied(text)?),
+            Self::Array(Array { element, data, ends }) => {
+                Self::Array(Array { element: *element, data: try_copied(data)?, ends: try_copied(ends)? })
+            }
+            scalar => scalar.clone(),
+        })
+    }
+
     /// Any integer, whatever its width.
     pub fn as_int(&self) -> Option<i128> {
         Some(match *self {
@@ -207,6 +223,11 @@ impl Array {
         (self.element == ValueType::String).then(|| (0..self.len()).map(|index| self.element_bytes(index)))
     }
 
+    /// One element, if they are strings.
+    pub fn string(&self, index: usize) -> Option<&[u8]> {
+        (index < self.ends.len()).then(|| self.element_bytes(index))
+    }
+
     pub fn values(&self) -> impl Iterator<Item = Value> {
         (0..self.len()).filter_map(|index| Value::decode(self.element, self.element_bytes(index)))
     }
@@ -218,12 +239,12 @@ impl Array {
         }
     }
 
-    fn encode(&self, out: &mut Vec<u8>) {
-        out.extend((self.element as u32).to_le_bytes());
-        out.extend((self.len() as u64).to_le_bytes());
+    fn encode(&self, out: &mut impl Write) -> io::Result<()> {
+        out.write_all(&(self.element as u32).to_le_bytes())?;
+        out.write_all(&(self.len() as u64).to_le_bytes())?;
         match self.strings() {
-            Some(strings) => strings.for_each(|text| encode_string(text, out)),
-            None => out.extend(&self.data),
+            Some(mut strings) => strings.try_for_each(|text| encode_string(text, out)),
+            None => out.write_all(&self.data),
         }
     }
 }

@@ -2,8 +2,11 @@
 
 use super::value::encode_string;
 use super::{Magic, Metadata, TensorSpec, alignment};
-use crate::{Result, ensure};
-use std::io::{self, Read, Write};
+use crate::{Result, ensure, err};
+use std::io::{self, BufWriter, Read, Write};
+
+/// A huge page. Every tensor is padded to the alignment.
+const MAX_ALIGNMENT: usize = 1 << 21;
 
 pub struct Writer<W> {
     out: W,
@@ -15,31 +18,36 @@ pub struct Writer<W> {
 
 impl<W: Write> Writer<W> {
     /// Writes a version 3 header that lists `tensors`.
-    pub fn new(mut out: W, magic: Magic, metadata: &Metadata, tensors: &[TensorSpec]) -> Result<Self> {
+    pub fn new(out: W, magic: Magic, metadata: &Metadata, tensors: &[TensorSpec]) -> Result<Self> {
         let alignment = alignment(metadata)?;
-        let mut header = magic.bytes().to_vec();
-        header.extend(3u32.to_le_bytes());
-        header.extend([tensors.len(), metadata.iter().len()].into_iter().flat_map(|n| (n as u64).to_le_bytes()));
+        ensure!(alignment <= MAX_ALIGNMENT, "general.alignment is {alignment}; the limit is {MAX_ALIGNMENT}");
+        let mut header = Counted { out: BufWriter::new(out), bytes: 0 };
+        header.write_all(magic.bytes())?;
+        header.write_all(&3u32.to_le_bytes())?;
+        header.sizes([tensors.len(), metadata.iter().len()])?;
         for (key, value) in metadata.iter() {
-            encode_string(key.as_bytes(), &mut header);
-            header.extend((value.value_type() as u32).to_le_bytes());
-            value.encode(&mut header);
+            encode_string(key.as_bytes(), &mut header)?;
+            header.write_all(&(value.value_type() as u32).to_le_bytes())?;
+            value.encode(&mut header)?;
         }
         let (mut sizes, mut offset) = (Vec::new(), 0);
         for tensor in tensors {
-            encode_string(tensor.name.as_bytes(), &mut header);
-            header.extend((tensor.shape.len() as u32).to_le_bytes());
-            header.extend(tensor.shape.iter().flat_map(|&len| (len as u64).to_le_bytes()));
-            header.extend(tensor.dtype.id().to_le_bytes());
-            header.extend((offset as u64).to_le_bytes());
+            encode_string(tensor.name.as_bytes(), &mut header)?;
+            header.write_all(&(tensor.shape.len() as u32).to_le_bytes())?;
+            header.sizes(tensor.shape.iter().copied())?;
+            header.write_all(&tensor.dtype.id().to_le_bytes())?;
+            header.sizes([offset])?;
             let size = tensor.bytes()?;
-            offset += size.next_multiple_of(alignment);
+            offset = size
+                .checked_next_multiple_of(alignment)
+                .and_then(|size| offset.checked_add(size))
+                .ok_or_else(|| err!("the tensors are too large for one file"))?;
             sizes.extend((size > 0).then_some(size));
         }
         sizes.reverse();
-        out.write_all(&header)?;
+        let out = header.out.into_inner().map_err(io::IntoInnerError::into_error)?;
         let mut writer = Self { out, alignment, sizes, written: 0 };
-        writer.pad(header.len())?;
+        writer.pad(header.bytes)?;
         Ok(writer)
     }
 
@@ -66,5 +74,26 @@ impl<W: Write> Writer<W> {
     fn pad(&mut self, after: usize) -> io::Result<()> {
         let padding = after.next_multiple_of(self.alignment) - after;
         io::copy(&mut io::repeat(0).take(padding as u64), &mut self.out).map(drop)
+    }
+}
+
+struct Counted<W> {
+    out: W,
+    bytes: usize,
+}
+
+impl<W: Write> Counted<W> {
+    fn sizes(&mut self, sizes: impl IntoIterator<Item = usize>) -> io::Result<()> {
+        sizes.into_iter().try_for_each(|size| self.write_all(&(size as u64).to_le_bytes()))
+    }
+}
+
+impl<W: Write> Write for Counted<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.out.write(bytes).inspect(|written| self.bytes += written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.out.flush()
     }
 }

@@ -1,18 +1,14 @@
 //! Output that appears whole or not at all.
 
+use super::process::Global;
 use crate::{During, Result, ensure};
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use tempfile::TempPath;
 
 /// The named temporary files now being written.
-static PENDING: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
-
-fn pending() -> MutexGuard<'static, Vec<PathBuf>> {
-    PENDING.lock().unwrap_or_else(PoisonError::into_inner)
-}
+static PENDING: Global<Vec<PathBuf>> = Global::new(Vec::new());
 
 /// Writes beside the destination and renames on [`commit`](Self::commit). Dropping it first leaves nothing behind.
 /// On Linux the file has no name until then, so not even a killed process leaves anything.
@@ -30,7 +26,7 @@ impl AtomicFile {
         let (file, name) = match nameless::create(folder(destination)) {
             Ok(file) => (file, None),
             Err(_) => {
-                let mut pending = pending();
+                let mut pending = PENDING.lock();
                 let named = temporary().make_in(folder(destination), |path| File::create_new(path));
                 let (file, name) = named.during(cannot_write)?.into_parts();
                 pending.push(name.to_path_buf());
@@ -38,6 +34,14 @@ impl AtomicFile {
             }
         };
         Ok(Self { file: BufWriter::with_capacity(1 << 20, file), name, destination: destination.to_owned() })
+    }
+
+    /// Refuses a destination that is one of the `inputs`, by any name.
+    pub fn spare(destination: &Path, inputs: impl IntoIterator<Item: AsRef<Path>>) -> Result<()> {
+        let Ok(place) = destination.canonicalize() else { return Ok(()) };
+        let is_input = inputs.into_iter().any(|input| input.as_ref().canonicalize().is_ok_and(|input| input == place));
+        ensure!(!is_input, "{} is an input; choose another output", destination.display());
+        Ok(())
     }
 
     /// The file so far, to be read before it is committed.
@@ -51,7 +55,7 @@ impl AtomicFile {
             self.file.flush()?;
             let file = self.file.get_ref();
             file.sync_all()?;
-            let mut pending = pending();
+            let mut pending = PENDING.lock();
             let name = match self.name.take() {
                 Some(name) => name,
                 None => {
@@ -66,7 +70,7 @@ impl AtomicFile {
 
     /// Removes every unfinished file and ends the process, for a program that has been interrupted.
     pub fn discard_all_and_exit(status: i32) -> ! {
-        let pending = pending();
+        let pending = PENDING.lock();
         for path in pending.iter() {
             let _ = std::fs::remove_file(path);
         }
@@ -77,7 +81,7 @@ impl AtomicFile {
 impl Drop for AtomicFile {
     fn drop(&mut self) {
         if let Some(name) = &self.name {
-            pending().retain(|path| *path != **name);
+            PENDING.lock().retain(|path| *path != **name);
         }
     }
 }

@@ -86,3 +86,19 @@ pub fn try_resize<T: Clone>(vector: &mut Vec<T>, len: usize, value: T) -> Result
     vector.resize(len, value);
     Ok(())
 }
+
+/// `to_vec` for a length that comes from input.
+pub fn try_copied<T: Copy>(values: &[T]) -> Result<Vec<T>> {
+    let mut copy = Vec::new();
+    copy.try_reserve_exact(values.len())?;
+    copy.extend_from_slice(values);
+    Ok(copy)
+}
+
+/// Fails unless the process could now allocate `bytes`. For work whose own allocations cannot report failure, such as
+/// another crate's. It reserves nothing, so leave a margin.
+pub fn ensure_room(bytes: usize) -> Result<()> {
+    const TAKEN_FOR_GRANTED: usize = 1 << 20;
+    let fits = bytes <= TAKEN_FOR_GRANTED || MmapMut::map_anon(bytes).is_ok();
+    if fits { Ok(()) } else { Err(err!("out of memory: {bytes} more bytes are needed")) }
+}

@@ -11,9 +11,10 @@ mod limit;
 mod mapping;
 pub mod parts;
 pub mod pool;
+pub mod process;
 
 pub use atomic_file::AtomicFile;
-pub use buffer::{Buffer, try_filled, try_resize};
+pub use buffer::{Buffer, ensure_room, try_copied, try_filled, try_resize};
 #[cfg(target_os = "linux")]
 pub use defaults::default_params;
 pub use limit::container_memory_limit;

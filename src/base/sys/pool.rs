@@ -4,6 +4,7 @@
 //! scheduled holds nobody up. Workers spin briefly between loops and then sleep.
 
 use super::parts::Parts;
+use super::process::{NoFork, stay_loaded};
 use crate::warn;
 use std::any::Any;
 use std::cell::Cell;
@@ -246,6 +247,9 @@ struct Crew {
 
 impl Crew {
     fn start(workers: usize) -> Result<Self, rayon::ThreadPoolBuildError> {
+        // On its way to the job a thread takes process-wide locks of rayon's, which a `fork` would leave held for ever.
+        let _no_fork = NoFork::begin();
+        stay_loaded();
         let mut handles = Vec::new();
         let pool = rayon::ThreadPoolBuilder::new()
             .num_threads(workers)
@@ -259,7 +263,6 @@ impl Crew {
         let shared = Arc::new(Shared { sleepers, ..Shared::default() });
         let theirs = Arc::clone(&shared);
         pool.spawn_broadcast(move |worker| theirs.serve(worker.index() + 1));
-        // On its way to the job a thread takes process-wide locks of rayon's, which a `fork` would leave held for ever.
         for sleeper in &shared.sleepers {
             sleeper.thread.wait();
         }
