@@ -109,6 +109,7 @@ impl Writer {
     }
 
     fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        buffer::ensure_returnable(self.out.len() + bytes.len())?;
         buffer::append(&mut self.out, bytes)
     }
 

@@ -9,6 +9,7 @@ use std::collections::BinaryHeap;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use hearth_base::sys::ensure_room;
 use hearth_base::{Error, err};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -29,16 +30,23 @@ const MAX_ROW: usize = 160;
 /// How many steps one request may take. Each step stores at most a few words.
 const WORK_LIMIT: usize = 1 << 24;
 
-/// A request ran past [`WORK_LIMIT`].
-pub(super) struct TooAmbiguous;
+/// Why a request was given up.
+pub(super) enum Overrun {
+    /// It ran past [`WORK_LIMIT`].
+    Work,
+    Memory,
+}
 
-impl From<TooAmbiguous> for Error {
-    fn from(_: TooAmbiguous) -> Self {
-        err!("grammar is too ambiguous: one token needs over {WORK_LIMIT} steps")
+impl From<Overrun> for Error {
+    fn from(overrun: Overrun) -> Self {
+        match overrun {
+            Overrun::Work => err!("grammar is too ambiguous: one token needs over {WORK_LIMIT} steps"),
+            Overrun::Memory => err!("out of memory while matching the grammar"),
+        }
     }
 }
 
-pub(super) type Bounded<T> = Result<T, TooAmbiguous>;
+pub(super) type Bounded<T> = Result<T, Overrun>;
 
 pub(super) struct Automaton {
     program: Arc<Program>,
@@ -49,6 +57,8 @@ pub(super) struct Automaton {
     rows: Vec<State>,
     beyond_rows: FxHashMap<(State, usize), State>,
     work: usize,
+    /// The size up to which there is known to be room to grow.
+    room: usize,
     scratch: Scratch,
 }
 
@@ -65,6 +75,11 @@ struct Scratch {
 }
 
 impl Scratch {
+    fn bytes(&self) -> usize {
+        let items = self.advanced.len() + self.followed.len() + self.calls.len() + self.returns.len();
+        2 * size_of::<Item>() * (items + self.terminals.len())
+    }
+
     /// Files an item that stands before a call or a terminal.
     fn reach(&mut self, symbol: Symbol, item: Item) {
         match symbol {
@@ -91,6 +106,7 @@ impl Automaton {
             rows: vec![DEAD; row_len],
             beyond_rows: FxHashMap::default(),
             work: 0,
+            room: 0,
             scratch: Scratch::default(),
         }
     }
@@ -116,14 +132,22 @@ impl Automaton {
         self.work = 0;
     }
 
-    /// Counts `steps` towards [`WORK_LIMIT`].
+    /// Counts `steps` towards [`WORK_LIMIT`], and looks for more room whenever the machine has doubled.
     pub fn spend(&mut self, steps: usize) -> Bounded<()> {
         self.work += steps;
-        if self.work > WORK_LIMIT {
-            self.scratch = Scratch::default();
-            return Err(TooAmbiguous);
-        }
-        Ok(())
+        let size = self.bytes() + self.scratch.bytes();
+        let overrun = if self.work > WORK_LIMIT {
+            Overrun::Work
+        } else if size <= self.room {
+            return Ok(());
+        } else if ensure_room(3 * size).is_ok() {
+            self.room = 2 * size;
+            return Ok(());
+        } else {
+            Overrun::Memory
+        };
+        self.scratch = Scratch::default();
+        Err(overrun)
     }
 
     /// The state before any text.

@@ -44,13 +44,13 @@ impl Matcher {
 
     /// Whether `token` may come next. End-of-generation tokens may once the text is complete.
     pub fn allows(&mut self, token: Token) -> Result<bool> {
-        self.trim_cache();
+        self.trim_cache()?;
         Ok(self.filter().allows(self.position, token)?)
     }
 
     /// Every token that may come next.
     pub fn allowed(&mut self) -> Result<Arc<TokenMask>> {
-        self.trim_cache();
+        self.trim_cache()?;
         self.filter().mask(self.position)
     }
 
@@ -67,7 +67,7 @@ impl Matcher {
 
     /// Appends `token` without the first `skipped` bytes of its piece.
     pub(crate) fn accept_from(&mut self, token: Token, skipped: usize) -> Result<()> {
-        self.trim_cache();
+        self.trim_cache()?;
         let piece = self.vocab.token_to_piece(token, 0, true)?.get(skipped..).unwrap_or_default();
         let next = self.filter().advance(self.position, token, piece)?;
         self.position = next.ok_or_else(|| {
@@ -82,11 +82,12 @@ impl Matcher {
     }
 
     /// Moves to a fresh filter when the shared one is full; clones keep theirs until they do too.
-    fn trim_cache(&mut self) {
-        let successor = self.filter().successor(self.position);
+    fn trim_cache(&mut self) -> Result<()> {
+        let successor = self.filter().successor(self.position)?;
         if let Some((filter, position)) = successor {
             self.filter = Arc::new(Mutex::new(filter));
             self.position = position;
         }
+        Ok(())
     }
 }

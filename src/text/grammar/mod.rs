@@ -21,6 +21,5 @@ mod trigger;
 mod utf8;
 
 pub use matcher::Matcher;
-pub use token_filter::TokenMask;
 pub(crate) use trigger::TriggerWatch;
 pub use trigger::Triggers;

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use hearth_base::sys::ensure_room;
 use hearth_base::{Error, Result, err};
 
 use super::analysis;
@@ -18,11 +19,17 @@ const MAX_RULES: usize = 1 << 20;
 /// The largest count in `{m,n}`. As in llama.cpp, a larger `n` means no upper bound.
 const MAX_REPEAT: u64 = 2000;
 
+/// Bounds on the many small allocations of parsing, for each byte of text, and then of analysis.
+const TEXT_BYTE_BYTES: usize = 96;
+const OP_BYTES: usize = 48;
+const RULE_BYTES: usize = 320;
+
 /// Parses and checks `text`, whose start rule is `root`. `vocab` resolves `<token>` terminals.
 pub(super) fn parse(text: &[u8], root: &[u8], vocab: &Vocab) -> Result<Program> {
     if text.len() > MAX_TEXT {
         return Err(err!("grammar is longer than {MAX_TEXT} bytes"));
     }
+    ensure_room(TEXT_BYTE_BYTES * text.len())?;
     let ops = vec![Op::once(Symbol::Accept); 2];
     let mut parser = Parser {
         scanner: Scanner::new(text),
@@ -41,6 +48,7 @@ pub(super) fn parse(text: &[u8], root: &[u8], vocab: &Vocab) -> Result<Program> 
     let root = parser.named_rule(root)?;
     let Parser { mut program, names, .. } = parser;
     program.ops[START as usize] = Op::once(Symbol::Call(root));
+    ensure_room(OP_BYTES * program.ops.len() + RULE_BYTES * names.len())?;
     analysis::link(program, &names)
 }
 

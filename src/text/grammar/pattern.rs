@@ -4,11 +4,16 @@
 //! text both spell each non-ASCII byte as a private-use character, which `\w`, `\s` and `\d`
 //! never match.
 
+use hearth_base::sys::ensure_room;
 use hearth_base::{Result, err};
 
 use super::scanner::hex_value;
 
-pub(super) const MAX_PATTERN_BYTES: usize = 64 << 10;
+/// The most elements in all of a sampler's patterns, with counted repeats written out. The engine limits neither its
+/// compiling nor its counting.
+pub(super) const MAX_ELEMENTS: usize = 64 << 10;
+/// What the engine may allocate for one element. Each look-around is a machine of its own.
+const ELEMENT_BYTES: usize = 4 << 10;
 /// The engine recurses on groups, and hosts may call on small stacks.
 const MAX_NESTING: usize = 16;
 const PRIVATE_USE: u32 = 0xE000;
@@ -25,23 +30,30 @@ fn stand_in(byte: u8) -> char {
 pub(super) struct Haystack(String);
 
 impl Haystack {
-    pub fn extend(&mut self, bytes: &[u8]) {
+    pub fn extend(&mut self, bytes: &[u8]) -> Result<()> {
+        self.0.try_reserve(3 * bytes.len())?;
         self.0.extend(bytes.iter().copied().map(stand_in));
+        Ok(())
+    }
+
+    /// Takes back the last `count` bytes.
+    pub fn retract(&mut self, count: usize) {
+        (0..count).for_each(|_| _ = self.0.pop());
     }
 }
 
 pub(super) struct Pattern(fancy_regex::Regex);
 
 impl Pattern {
-    pub fn new(source: &[u8]) -> Result<Self> {
+    /// Takes its elements from those `left`.
+    pub fn new(source: &[u8], left: &mut usize) -> Result<Self> {
         let refuse = |problem: &str| {
-            let shown = source.escape_ascii().to_string();
+            let shown = source[..source.len().min(64)].escape_ascii().to_string();
             err!("grammar trigger pattern `{shown:.64}`: {problem}")
         };
-        if source.len() > MAX_PATTERN_BYTES {
-            return Err(refuse(&format!("longer than {MAX_PATTERN_BYTES} bytes")));
-        }
-        let mut respelled = respell(source).map_err(|problem| refuse(&problem))?;
+        let (mut respelled, elements) = respell(source, *left).map_err(|problem| refuse(&problem))?;
+        *left -= elements;
+        ensure_room(ELEMENT_BYTES * elements)?;
         // With an anchor at each end, every alternative has to match the whole text.
         if source.starts_with(b"^") && source.ends_with(b"$") {
             respelled = format!("^(?:{respelled})$");
@@ -64,13 +76,21 @@ impl Pattern {
     }
 }
 
-/// Rewrites the places where the two dialects read the same text differently.
-fn respell(mut rest: &[u8]) -> Result<String, String> {
+/// Rewrites the places where the two dialects read the same text differently, and counts up to `limit` elements.
+fn respell(mut rest: &[u8], limit: usize) -> Result<(String, usize), String> {
     let mut out = String::new();
     let mut in_class = false;
-    let mut depth = 0usize;
+    // The count so far, the count at each open group, and the count before what a repeat would apply to.
+    let (mut elements, mut groups, mut operand) = (0usize, Vec::new(), 0);
     while let Some(&byte) = rest.first() {
+        let before = if in_class || matches!(byte, b'*' | b'+' | b'?') { operand } else { elements };
+        let repeated = std::mem::replace(&mut operand, before);
         let (used, spelling) = match (rest, in_class) {
+            ([b'{', counts @ ..], false) if let Some((used, most)) = repeat_counts(counts) => {
+                elements = (elements - repeated).saturating_mul(most.max(1)).saturating_add(repeated);
+                operand = repeated;
+                (used + 1, String::from_utf8_lossy(&rest[..=used]).into_owned())
+            }
             ([b'\\', escaped @ ..], _) => respell_escape(escaped, in_class).ok_or("bad escape")?,
             ([b'[', b']', ..], false) => (2, r"[^\s\S]".into()),
             ([b'[', b'^', b']', ..], false) => (3, r"[\s\S]".into()),
@@ -85,20 +105,35 @@ fn respell(mut rest: &[u8]) -> Result<String, String> {
                 match (byte, in_class) {
                     (b'[', _) => in_class = true,
                     (b']', _) => in_class = false,
-                    (b'(', false) => depth += 1,
-                    (b')', false) => depth = depth.checked_sub(1).ok_or("unmatched `)`")?,
+                    (b'(', false) => groups.push(elements),
+                    (b')', false) => operand = groups.pop().ok_or("unmatched `)`")?,
                     _ => {}
                 }
                 (1, char::from(byte).into())
             }
         };
-        if depth > MAX_NESTING {
+        elements = elements.saturating_add(used.div_ceil(6));
+        if elements > limit {
+            return Err(format!("the patterns have over {MAX_ELEMENTS} elements, with their repeats written out"));
+        }
+        if groups.len() > MAX_NESTING {
             return Err(format!("groups nest more than {MAX_NESTING} deep"));
         }
         out.push_str(&spelling);
         rest = &rest[used..];
     }
-    Ok(out)
+    Ok((out, elements))
+}
+
+/// The length of the `m}`, `m,}` or `m,n}` that `rest` starts with, and its largest count.
+fn repeat_counts(rest: &[u8]) -> Option<(usize, usize)> {
+    let len = rest.iter().take_while(|byte| byte.is_ascii_digit() || b", ".contains(byte)).count();
+    let count = |text: &[u8]| {
+        let digits = text.iter().filter(|byte| byte.is_ascii_digit());
+        digits.fold(0usize, |count, digit| count.saturating_mul(10).saturating_add(usize::from(digit - b'0')))
+    };
+    let most = rest[..len].split(|&byte| byte == b',').map(count).max()?;
+    (rest.get(len) == Some(&b'}')).then_some((len + 1, most))
 }
 
 /// The length, backslash included, and the new spelling of the escape that `rest` continues.
@@ -113,7 +148,17 @@ fn respell_escape(rest: &[u8], in_class: bool) -> Option<(usize, String)> {
             let encoded = char::from_u32(hex_value(rest.get(1..5)?)?)?.to_string();
             (6, encoded.bytes().map(literal).collect())
         }
-        _ if b"bBdDsSwWfnrtv123456789".contains(&letter) => (2, format!("\\{}", char::from(letter))),
+        // The engine's own classes cover all of Unicode, which makes them slow to compile.
+        b'd' | b'D' | b's' | b'S' | b'w' | b'W' => {
+            let name = match letter.to_ascii_lowercase() {
+                b'd' => "digit",
+                b's' => "space",
+                _ => "word",
+            };
+            let class = format!("[:{}{name}:]", if letter.is_ascii_uppercase() { "^" } else { "" });
+            (2, if in_class { class } else { format!("[{class}]") })
+        }
+        _ if b"bBfnrtv123456789".contains(&letter) => (2, format!("\\{}", char::from(letter))),
         _ => (2, literal(letter)),
     })
 }

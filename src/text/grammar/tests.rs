@@ -169,6 +169,8 @@ fn triggers_start_the_grammar_where_they_point() {
         (r"^[^]*?é.(a)$", "\né-a", Some("bc")),
         (r"^x|(a)$", "ya", None),
         (r"\w\s(a)", "é a", None),
+        (r"[\d\W]{2,3}\S\D(a)", "1-é+a", Some("bc")),
+        (r"[^\w\s](a)", "_a a", None),
         (r"[[&]\u00e9(a)", "[éa", Some("bc")),
     ] {
         let mut matcher = compile(r#"root ::= "abc""#).unwrap();
@@ -187,6 +189,21 @@ fn triggers_start_the_grammar_where_they_point() {
         assert!(matches(&matcher, "c"));
     }
     assert!(Triggers::new(&[], &[b"(a"]).is_err());
+}
+
+#[test]
+fn a_trigger_that_the_grammar_forbids_changes_nothing() {
+    let mut matcher = compile(r#"root ::= "abc""#).unwrap();
+    let mut watch = TriggerWatch::new(Triggers::new(&[byte(b'!')], &[b"a[bx]"]).unwrap());
+    let accepted = b"!axb".map(|value| watch.accept(byte(value), &mut matcher).is_ok());
+    assert!(accepted == [false, true, false, true] && !watch.is_waiting() && matches(&matcher, "c"));
+}
+
+#[test]
+fn patterns_share_a_limit_on_their_written_out_size() {
+    let fit = |patterns: &[&[u8]]| Triggers::new(&[], patterns).is_ok();
+    assert!(fit(&[b"(ab){10000}"]) && !fit(&[&b"(ab){10000}"[..]; 2]));
+    assert!(fit(&[b"(ab){100}c{500}"]) && !fit(&[b"((ab){100}c){500}"]) && !fit(&[b"a{300}{300}"]));
 }
 
 /// A grammar over `a` and `b` that is matched straight from its definition.

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use hearth_base::{Result, err};
+use hearth_base::sys::{ensure_room, try_filled};
+use hearth_base::{Result, ensure, err};
 use rustc_hash::FxHashMap;
 
 use super::automaton::{Automaton, Bounded, DEAD, State};
@@ -13,6 +14,8 @@ use crate::vocab::Vocab;
 
 /// How much may be remembered, beyond twice what the current parse needs, before starting over.
 const CACHE_BYTES: usize = 32 << 20;
+/// The most that the current parse may need.
+const MAX_PARSE_BYTES: usize = 128 << 20;
 
 /// A set of tokens, one bit each.
 pub struct TokenMask {
@@ -77,14 +80,19 @@ impl TokenFilter {
     }
 
     /// If this filter has grown too large, a fresh one and the equal of `position` in it.
-    pub fn successor(&self, position: Position) -> Option<(Self, Position)> {
+    pub fn successor(&self, position: Position) -> Result<Option<(Self, Position)>> {
         let mask_bytes = self.masks.len() * self.vocab.len().div_ceil(8);
         if self.automaton.bytes() + mask_bytes <= self.byte_limit {
-            return None;
+            return Ok(None);
         }
+        ensure_room(2 * self.automaton.bytes())?;
         let (automaton, [start, state]) = self.automaton.keeping([self.start, position.state]);
+        ensure!(
+            automaton.bytes() <= MAX_PARSE_BYTES,
+            "grammar is too ambiguous: the parse needs over {MAX_PARSE_BYTES} bytes"
+        );
         let fresh = Self::around(self.vocab.clone(), automaton, start, self.named.clone());
-        Some((fresh, Position { state, ..position }))
+        Ok(Some((fresh, Position { state, ..position })))
     }
 
     pub fn is_complete(&self, position: Position) -> bool {
@@ -122,7 +130,7 @@ impl TokenFilter {
         }
         self.automaton.begin_request();
         let vocab = self.vocab.clone();
-        let mut mask = TokenMask { words: vec![0; vocab.len().div_ceil(64)] };
+        let mut mask = TokenMask { words: try_filled(vocab.len().div_ceil(64), 0)? };
         self.mark_text_matches(&vocab, position, &mut mask)?;
         self.mark_token_terminals(position, &mut mask)?;
         let is_complete = self.is_complete(position);
@@ -150,9 +158,9 @@ impl TokenFilter {
     }
 
     /// Walks the vocabulary's prefix tree, leaving out each subtree whose prefix fails.
-    fn mark_text_matches(&mut self, vocab: &Vocab, from: Position, mask: &mut TokenMask) -> Bounded<()> {
-        let tree = vocab.piece_tree();
-        let mut path = vec![from; tree.height() + 1];
+    fn mark_text_matches(&mut self, vocab: &Vocab, from: Position, mask: &mut TokenMask) -> Result<()> {
+        let tree = vocab.piece_tree()?;
+        let mut path = try_filled(tree.height() + 1, from)?;
         let mut index = 0;
         while let Some(node) = tree.nodes().get(index) {
             let depth = node.depth as usize;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use hearth_base::{Result, ensure};
 
 use super::matcher::Matcher;
-use super::pattern::{Haystack, MAX_PATTERN_BYTES, Pattern};
+use super::pattern::{Haystack, MAX_ELEMENTS, Pattern};
 use crate::Token;
 
 /// The tokens and text patterns that switch a lazy grammar on.
@@ -18,7 +18,8 @@ impl Triggers {
     /// `patterns` are ECMAScript regular expressions over bytes. The grammar starts at a trigger
     /// token, or at a match's first non-empty group, or else at the start of the match.
     pub fn new(tokens: &[Token], patterns: &[&[u8]]) -> Result<Self> {
-        let patterns = patterns.iter().map(|pattern| Pattern::new(pattern)).collect::<Result<_>>()?;
+        let mut left = MAX_ELEMENTS;
+        let patterns = patterns.iter().map(|pattern| Pattern::new(pattern, &mut left)).collect::<Result<_>>()?;
         Ok(Self { tokens: tokens.to_vec(), patterns })
     }
 
@@ -27,8 +28,8 @@ impl Triggers {
         if words.is_empty() {
             return Self::new(tokens, &[]);
         }
-        let bytes: usize = words.iter().map(|word| word.len()).sum();
-        ensure!(bytes <= MAX_PATTERN_BYTES, "the trigger words have {bytes} bytes; the limit is {MAX_PATTERN_BYTES}");
+        let bytes: usize = words.iter().map(|word| word.len() + 1).sum();
+        ensure!(bytes <= MAX_ELEMENTS, "the trigger words have {bytes} bytes; the limit is {MAX_ELEMENTS}");
         let escape = |word: &&[u8]| word.iter().map(|byte| format!("\\x{byte:02x}")).collect();
         Self::new(tokens, &[words.iter().map(escape).collect::<Vec<String>>().join("|").as_bytes()])
     }
@@ -58,37 +59,60 @@ impl TriggerWatch {
         self.fired = false;
     }
 
-    /// Adds `token` to the text. If a trigger fires, `matcher` gets the text from there on.
+    /// Adds `token` to the text. If a trigger fires, `matcher` gets the text from there on. If the grammar forbids that
+    /// text, nothing changes.
     pub fn accept(&mut self, token: Token, matcher: &mut Matcher) -> Result<()> {
         let piece = matcher.vocab().token_to_piece(token, 0, true)?;
         if self.triggers.tokens.contains(&token) {
-            self.fire();
-            return matcher.accept_from(token, 0);
+            return matcher.accept_from(token, 0).map(|()| self.fire());
         }
         if self.triggers.patterns.is_empty() {
             return Ok(());
         }
-        self.text.extend(piece);
+        self.tokens.try_reserve(1)?;
+        self.text.extend(piece)?;
         self.tokens.push(token);
-        let mut found = self.triggers.patterns.iter().map(|pattern| pattern.find(&self.text));
-        let Some(start) = found.find_map(Result::transpose).transpose()? else {
-            return Ok(());
-        };
+        let Some(start) = self.search()? else { return Ok(()) };
+        match self.replayed(start, matcher.clone()) {
+            Ok(moved) => *matcher = moved,
+            Err(cause) => {
+                self.text.retract(piece.len());
+                self.tokens.pop();
+                return Err(cause);
+            }
+        }
+        self.fire();
+        Ok(())
+    }
+
+    /// Where the first pattern that matches does so. One whose search gives up does not silence the others.
+    fn search(&self) -> Result<Option<usize>> {
+        let mut outcome = Ok(None);
+        for pattern in &self.triggers.patterns {
+            match pattern.find(&self.text) {
+                Ok(None) => {}
+                Ok(start) => return Ok(start),
+                failure => outcome = failure,
+            }
+        }
+        outcome
+    }
+
+    /// `matcher` after the text from byte `start` on.
+    fn replayed(&self, start: usize, mut matcher: Matcher) -> Result<Matcher> {
         let mut end = 0;
-        for token in self.fire() {
+        for &token in &self.tokens {
             let skipped = start.saturating_sub(end);
             end += matcher.vocab().token_to_piece(token, 0, true)?.len();
             if end > start {
                 matcher.accept_from(token, skipped)?;
             }
         }
-        Ok(())
+        Ok(matcher)
     }
 
-    /// Stops waiting, and hands over the tokens seen.
-    fn fire(&mut self) -> Vec<Token> {
+    fn fire(&mut self) {
+        self.reset();
         self.fired = true;
-        self.text = Haystack::default();
-        std::mem::take(&mut self.tokens)
     }
 }

@@ -6,7 +6,7 @@ use hearth_base::Result;
 use rustc_hash::FxHashMap;
 
 use crate::Token;
-use crate::vocab::Vocab;
+use crate::vocab::{Vocab, VocabKind};
 
 /// `LLAMA_DRY_MAX_SEQ_BREAKERS`.
 const MAX_BREAKERS: usize = 64;
@@ -25,12 +25,10 @@ impl Breakers {
     pub fn from_texts(vocab: &Vocab, texts: &[&[u8]]) -> Result<Self> {
         let mut breakers = Self::default();
         let texts = usable(texts);
-        if texts.is_empty() {
+        if texts.is_empty() || vocab.kind() == VocabKind::None {
             return Ok(breakers);
         }
-        let tokens = 0..vocab.len() as Token;
-        let words = tokens.clone().map(|token| vocab.detokenize(&[token], false, true));
-        let words = words.collect::<Result<Vec<_>>>()?;
+        let mut cuts = Vec::new();
         for text in texts {
             let mut tails = Vec::new();
             for cut in 1..text.len() {
@@ -38,8 +36,12 @@ impl Breakers {
                 tail.truncate(MAX_TAIL_TOKENS);
                 tails.push((&text[..cut], tail));
             }
-            for (token, word) in tokens.clone().zip(&words).filter(|(_, word)| word.contains(&text[0])) {
-                if word.windows(text.len()).any(|window| window == text) {
+            cuts.push((text, tails));
+        }
+        for token in 0..vocab.len() as Token {
+            let word = vocab.detokenize(&[token], false, true)?;
+            for (text, tails) in cuts.iter().filter(|(text, _)| word.contains(&text[0])) {
+                if word.windows(text.len()).any(|window| window == *text) {
                     breakers.insert(token, &[]);
                 } else {
                     let started = tails.iter().filter(|(start, _)| word.ends_with(start));

@@ -152,7 +152,7 @@ impl<'a> Candidates<'a> {
 
     /// A mask applied after sorting can rule out the first candidate and leave the flag set.
     fn first_is_ruled_out(&self) -> bool {
-        self.first().is_some_and(|first| first.logit == f32::NEG_INFINITY)
+        self.first().is_some_and(|first| first.logit == f32::NEG_INFINITY || first.logit.is_nan())
     }
 
     /// The entropy of the probabilities, in nats.

@@ -59,7 +59,11 @@ fn precise_softmax(candidates: &mut Candidates) {
     let max = f64::from(candidates.max_logit());
     let mut total = 0.0;
     for candidate in candidates.iter_mut() {
-        let weight = (f64::from(candidate.logit) - max).exp();
+        let weight = match candidate.logit {
+            f32::INFINITY => 1.0,
+            logit if logit > f32::NEG_INFINITY => (f64::from(logit) - max).exp(),
+            _ => 0.0,
+        };
         candidate.p = weight as f32;
         total += weight;
     }

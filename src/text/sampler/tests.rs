@@ -161,6 +161,16 @@ fn a_mask_after_a_sort_leaves_the_rest_selectable() {
 }
 
 #[test]
+fn nan_after_a_sort_is_ruled_out_and_infinity_takes_everything() {
+    let mut chain = Chain::new(vec![top_k(3), logit_bias(vec![(0, f32::NAN)]), dist(1)]);
+    assert_eq!(chain.sample(&[30.0, 20.0, 0.0]), Ok(1));
+    let mut buffer = Vec::new();
+    let mut candidates = Candidates::from_logits(&[f32::INFINITY, 1.0, 0.0], &mut buffer).unwrap();
+    temp_ext(0.8, 0.5, 1.0).apply(&mut candidates).unwrap();
+    assert!(candidates.iter().map(|candidate| candidate.p).eq([1.0, 0.0, 0.0]));
+}
+
+#[test]
 fn a_chain_that_rules_everything_out_fails_once_and_recovers() {
     let vocab = test_vocab::with_words(&[]);
     for selector in [greedy(), dist(1), mirostat_v2(1, 5.0, 0.1), adaptive_p(0.5, 0.9, 1)] {

@@ -1,18 +1,17 @@
 //! Buffers whose size follows the input: running out of memory is an error, not an abort.
 
-use hearth_base::Result;
+use hearth_base::{Result, ensure};
+
+/// Refuses a text of `bytes` before it is built, if no `int32_t` could give its length.
+pub(crate) fn ensure_returnable(bytes: usize) -> Result<()> {
+    ensure!(i32::try_from(bytes).is_ok(), "the text is longer than 2 GiB");
+    Ok(())
+}
 
 /// An empty vector with room for `capacity` elements.
 pub(crate) fn with_capacity<T>(capacity: usize) -> Result<Vec<T>> {
     let mut buffer = Vec::new();
     buffer.try_reserve(capacity)?;
-    Ok(buffer)
-}
-
-/// `len` copies of `value`.
-pub(super) fn filled<T: Clone>(value: T, len: usize) -> Result<Vec<T>> {
-    let mut buffer = with_capacity(len)?;
-    buffer.resize(len, value);
     Ok(buffer)
 }
 

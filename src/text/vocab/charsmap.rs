@@ -7,7 +7,7 @@ use std::ffi::CStr;
 
 use hearth_base::{Error, Result, err};
 
-use super::buffer;
+use super::{MAX_TOKEN_BYTES, buffer};
 
 #[derive(Default)]
 pub(super) struct CharsMap {
@@ -36,7 +36,7 @@ impl Unit {
 }
 
 fn damaged() -> Error {
-    err!("tokenizer.ggml.precompiled_charsmap points outside itself")
+    err!("tokenizer.ggml.precompiled_charsmap points outside itself, or at a replacement over {MAX_TOKEN_BYTES} bytes")
 }
 
 impl CharsMap {
@@ -61,7 +61,7 @@ impl CharsMap {
         let unit = |index: usize| self.units.get(index).copied().ok_or_else(damaged);
         let mut base = root.offset();
         let mut longest = None;
-        for (len, &byte) in (1..).zip(text).take_while(|&(_, &byte)| byte != 0) {
+        for (len, &byte) in (1..=MAX_TOKEN_BYTES).zip(text).take_while(|&(_, &byte)| byte != 0) {
             let index = base ^ usize::from(byte);
             let node = unit(index)?;
             if !node.is_reached_by(byte) {
@@ -76,7 +76,8 @@ impl CharsMap {
             return Ok(None);
         };
         let tail = self.replacements.get(start as usize..).ok_or_else(damaged)?;
-        let replacement = CStr::from_bytes_until_nul(tail).map_err(|_| damaged())?;
+        let replacement =
+            CStr::from_bytes_until_nul(&tail[..tail.len().min(MAX_TOKEN_BYTES + 1)]).map_err(|_| damaged())?;
         Ok(Some((len, replacement.to_bytes())))
     }
 }

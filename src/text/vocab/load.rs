@@ -1,6 +1,7 @@
 //! Reads a vocabulary from a file's `tokenizer.ggml.*` keys.
 
 use hearth_base::gguf::{Metadata, ValueType};
+use hearth_base::sys::try_filled;
 use hearth_base::{Result, bail, ensure, err, warn};
 
 use super::bpe::families::{Family, Quirk};
@@ -13,7 +14,7 @@ use super::spm::Spm;
 use super::table::{Strings, TokenTable};
 use super::unigram::{Normalization, Unigram};
 use super::wordpiece::WordPiece;
-use super::{Attr, Encoder, Flags, Token, Vocab, VocabKind, buffer};
+use super::{Attr, Encoder, Flags, MAX_TOKEN_BYTES, Token, Vocab, VocabKind, buffer};
 
 /// Only this much of a name is looked at.
 const MAX_NAME_BYTES: usize = 4096;
@@ -199,6 +200,7 @@ fn read_table(metadata: &Metadata) -> Result<TokenTable> {
     ensure!(len > 0 && Token::try_from(len).is_ok(), "tokenizer.ggml.tokens has {len} entries");
     let mut texts = Strings::default();
     for (id, text) in listed.map(until_nul).enumerate() {
+        ensure!(text.len() <= MAX_TOKEN_BYTES, "token {id} has {} bytes; the limit is {MAX_TOKEN_BYTES}", text.len());
         if text.is_empty() { texts.push(format!("[EMPTY_{id}]").as_bytes())? } else { texts.push(text)? }
     }
 
@@ -210,7 +212,7 @@ fn read_table(metadata: &Metadata) -> Result<TokenTable> {
 }
 
 fn one_per_token<T: Clone>(values: Option<Vec<T>>, name: &str, default: T, len: usize) -> Result<Vec<T>> {
-    let Some(mut values) = values else { return buffer::filled(default, len) };
+    let Some(mut values) = values else { return try_filled(len, default) };
     ensure!(values.len() >= len, "tokenizer.ggml.{name} has {} entries for {len} tokens", values.len());
     values.truncate(len);
     Ok(values)

@@ -20,6 +20,7 @@ mod wordpiece;
 use std::ffi::CStr;
 use std::sync::OnceLock;
 
+use hearth_base::sys::process::try_once;
 use hearth_base::{Result, ensure, err, warn};
 
 pub use self::attr::Attr;
@@ -31,6 +32,9 @@ use self::table::{Strings, TokenTable};
 
 /// A token id. Signed, because callers of the C API use -1 for "none".
 pub type Token = i32;
+
+/// The longest token, and the longest side of a normalization rule. Tokenizing may look this far from every byte.
+const MAX_TOKEN_BYTES: usize = 4096;
 
 /// The tokenizer model, numbered as `llama_vocab_type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,7 +64,7 @@ impl Encoder {
     /// Appends the tokens of a `text` that holds no special token.
     fn encode(&self, table: &TokenTable, text: &[u8], starts_input: bool, out: &mut Vec<Token>) -> Result<()> {
         match self {
-            Self::None => Err(err!("the model has no vocabulary to tokenize with")),
+            Self::None => Ok(()),
             Self::Spm(spm) => spm.encode(table, text, out),
             Self::Bpe(bpe) => bpe.encode(table, text, starts_input, out),
             Self::WordPiece(wordpiece) => wordpiece.encode(text, out),
@@ -184,8 +188,8 @@ impl Vocab {
     }
 
     /// The pieces as a prefix tree, built when a grammar first needs it.
-    pub(crate) fn piece_tree(&self) -> &PieceTree {
-        self.piece_tree.get_or_init(|| PieceTree::of(self))
+    pub(crate) fn piece_tree(&self) -> Result<&PieceTree> {
+        try_once(&self.piece_tree, || PieceTree::of(self))
     }
 
     /// The error for an id that is not a token.
@@ -213,6 +217,8 @@ impl Vocab {
         }
         let mut strip_first_shown = self.flags.mark_first_word;
         let mut text = Vec::new();
+        let most = tokens.iter().filter_map(|&token| self.piece(token)).map(<[u8]>::len).sum();
+        buffer::ensure_returnable(most)?;
         for &token in tokens {
             let lstrip = usize::from(std::mem::take(&mut strip_first) || strip_first_shown);
             buffer::append(&mut text, self.token_to_piece(token, lstrip, unparse_special)?)?;
@@ -231,11 +237,6 @@ impl Vocab {
     /// The token as the file spells it.
     pub fn text(&self, token: Token) -> Option<&CStr> {
         self.property(token, c"", |index| self.table.texts.c_str(index))
-    }
-
-    /// The token that the file spells as `text`.
-    pub fn find(&self, text: &[u8]) -> Option<Token> {
-        self.table.find(text)
     }
 
     pub fn score(&self, token: Token) -> Option<f32> {
@@ -293,8 +294,6 @@ impl Vocab {
         eos,
         /// End of turn.
         eot,
-        /// Stands for text that has no token.
-        unk,
         /// Between two sentences.
         sep,
         /// Padding.

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use hearth_base::Result;
+use hearth_base::sys::try_filled;
 
 use super::table::TokenTable;
 use super::trie::Trie;
@@ -69,7 +70,7 @@ impl Partitioner {
         }
         found.sort_unstable();
 
-        let mut taken = buffer::filled(false, text.len())?;
+        let mut taken = try_filled(text.len(), false)?;
         for (Reverse(len), token, start) in found {
             let (mut start, mut end) = (start as usize, (start + len) as usize);
             // Earlier claims are at least as long, so none fits strictly inside this one.

@@ -1,6 +1,8 @@
 //! The vocabulary's pieces as a prefix tree, for testing all of them against a grammar at once.
 
-use super::Vocab;
+use hearth_base::{Result, ensure};
+
+use super::{Vocab, buffer};
 use crate::Token;
 
 const NO_TOKEN: Token = -1;
@@ -30,9 +32,10 @@ pub(crate) struct PieceTree {
 }
 
 impl PieceTree {
-    pub(super) fn of(vocab: &Vocab) -> Self {
-        let text_tokens = (0..vocab.len() as Token).filter(|&token| !vocab.is_eog(token));
-        let mut pieces: Vec<_> = text_tokens.filter_map(|token| Some((vocab.piece(token)?, token))).collect();
+    pub(super) fn of(vocab: &Vocab) -> Result<Self> {
+        let text_tokens = (0..vocab.table.len() as Token).filter(|&token| !vocab.is_eog(token));
+        let mut pieces = buffer::with_capacity(vocab.table.len())?;
+        pieces.extend(text_tokens.filter_map(|token| Some((vocab.piece(token)?, token))));
         pieces.retain(|(piece, _)| !piece.is_empty());
         pieces.sort_unstable();
 
@@ -44,6 +47,8 @@ impl PieceTree {
             let stem = &piece[..piece.len() - 1];
             let shared = stem.iter().zip(previous).take_while(|(a, b)| a == b).count();
             path.truncate(shared);
+            nodes.try_reserve(piece.len())?;
+            ensure!(u32::try_from(nodes.len() + piece.len()).is_ok(), "the vocabulary is too large for a grammar");
             for (depth, &byte) in piece.iter().enumerate().skip(shared) {
                 let token = if depth == stem.len() { token } else { NO_TOKEN };
                 path.push(nodes.len());
@@ -54,7 +59,7 @@ impl PieceTree {
             previous = piece;
         }
         let height = pieces.iter().map(|(piece, _)| piece.len()).max().unwrap_or(0);
-        Self { nodes, height }
+        Ok(Self { nodes, height })
     }
 
     pub fn nodes(&self) -> &[PieceNode] {

@@ -133,12 +133,18 @@ fn long_runs_fit_a_small_stack() {
                 assert!(round_trip(&vocab, run.as_bytes()) == run.as_bytes());
             }
         }
-        let long_token = "z".repeat(50_000);
+        let long_token = "z".repeat(MAX_TOKEN_BYTES - 1);
         let run = "z".repeat(131_072);
         assert_eq!(spell(&wordpiece(&["▁z", "z"]), &run, false).len(), "▁".len() + 2 * run.len() - 1);
         assert_eq!(spell(&unigram(&[("▁", -1.0), (&format!("y{long_token}"), -1.0)]), &run, false), "▁|<unk>");
     };
-    std::thread::Builder::new().stack_size(256 << 10).spawn(check).unwrap().join().unwrap();
+    std::thread::Builder::new().stack_size(128 << 10).spawn(check).unwrap().join().unwrap();
+}
+
+#[test]
+fn an_overlong_token_is_refused() {
+    let error = Vocab::from_metadata(&spm(&[&"z".repeat(MAX_TOKEN_BYTES + 1)], &[])).err().unwrap();
+    assert!(error.to_string().contains("the limit is 4096"), "{error}");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! SentencePiece's Unigram model (T5, XLM-R): the segmentation with the highest total score.
 
 use hearth_base::Result;
+use hearth_base::sys::try_filled;
 
 use super::charsmap::CharsMap;
 use super::table::TokenTable;
@@ -80,7 +81,7 @@ impl Unigram {
     fn best_steps(&self, table: &TokenTable, text: &[u8]) -> Result<Vec<Step>> {
         // The length of 1 keeps the walk back moving even if scores that are NaN let no step win.
         let unreached = Step { total: f64::MIN, len: 1, token: UNKNOWN_STEP };
-        let mut steps = buffer::filled(unreached, text.len() + 1)?;
+        let mut steps = try_filled(text.len() + 1, unreached)?;
         steps[0].total = 0.0;
         let mut at = 0;
         while at < text.len() {

@@ -3,6 +3,8 @@
 use std::sync::OnceLock;
 
 use ahash::AHashMap;
+use hearth_base::sys::ensure_room;
+use hearth_base::sys::process::try_once;
 use hearth_base::{Result, err};
 use tokenizers::Model;
 use tokenizers::models::bpe::BPE;
@@ -10,11 +12,16 @@ use tokenizers::models::bpe::BPE;
 use crate::vocab::Token;
 use crate::vocab::table::{Index, Strings, TokenTable};
 
+/// The crate aborts when memory runs out, so room is checked first: for each token or merge that it indexes, besides
+/// their texts, and for each byte of a word.
+const ENTRY_BYTES: usize = 192;
+const WORD_BYTE_BYTES: usize = 192;
+
 pub(super) struct Merges {
     /// `left right`, best first.
     listed: Strings,
     /// Built on first use: a load that only measures or inspects the model never pays for it.
-    model: OnceLock<tokenizers::Result<BPE>>,
+    model: OnceLock<BPE>,
 }
 
 impl Merges {
@@ -24,9 +31,14 @@ impl Merges {
 
     /// Appends the tokens of `word`, each of whose characters must be a token.
     pub fn apply(&self, table: &TokenTable, word: &str, out: &mut Vec<Token>) -> Result<()> {
-        let failed = |cause: &tokenizers::Error| err!("cannot apply BPE merges: {cause}");
-        let model = self.model.get_or_init(|| self.build(table)).as_ref().map_err(failed)?;
-        let tokens = model.tokenize(word).map_err(|cause| failed(&cause))?;
+        let failed = |cause: tokenizers::Error| err!("cannot apply BPE merges: {cause}");
+        let model = try_once(&self.model, || {
+            let entries = table.texts.iter().chain(self.listed.iter());
+            ensure_room(entries.map(|text| ENTRY_BYTES + 3 * text.len()).sum())?;
+            self.build(table).map_err(failed)
+        })?;
+        ensure_room(WORD_BYTE_BYTES * word.len())?;
+        let tokens = model.tokenize(word).map_err(failed)?;
         out.try_reserve(tokens.len())?;
         out.extend(tokens.iter().map(|token| token.id as Token));
         Ok(())
