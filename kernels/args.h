@@ -258,7 +258,6 @@ typedef struct {
     u32 shares;
     u32 share_cells;
     float scale;
-    float cap;
 } AttendArgs;
 
 typedef struct {

@@ -40,7 +40,7 @@ DEVICE void score_cell(const AttendArgs a, AttendShared *shared, u32 count, u32 
         }
     }
     UNROLL for (u32 q = 0; q < QUERIES; q++)
-        shared->weights[q][thread_index()] = visible >> q & 1 ? soft_cap(dots[q] * a.scale, a.cap) : HIDDEN_CELL;
+        shared->weights[q][thread_index()] = visible >> q & 1 ? dots[q] * a.scale : HIDDEN_CELL;
 }
 
 // A warp to a query: turns its scores into weights and brings its maximum and total up to date.

@@ -34,7 +34,8 @@ PTXAS := $(NVIDIA_TOOLS)/nvidia/cuda_nvcc/bin/ptxas
 # Debian's clang-19 and lld-19 (19.1.7). ROCm is not needed.
 AMD_CLANG ?= clang-19
 NVIDIA_TARGETS := sm_61 sm_70 sm_75 sm_80 sm_86 sm_89 sm_90 sm_100 sm_120
-AMD_TARGETS := gfx900 gfx906 gfx90a gfx942 gfx1010 gfx1030 gfx1100 gfx1151 gfx1201
+AMD_TARGETS := gfx900 gfx906 gfx90a gfx942 gfx1010 gfx1030 gfx1031 gfx1032 gfx1100 gfx1101 gfx1102 gfx1151 \
+	gfx1200 gfx1201
 KERNEL_BUILD := target/kernels
 KERNEL_BINARIES := nvidia.ptx $(AMD_TARGETS:=.hsaco)
 

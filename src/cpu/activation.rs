@@ -74,6 +74,28 @@ impl Activation {
     }
 }
 
+/// How a neuron's value follows from its `gate` and `up` products. With no gate it is `activation(up)`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Gating {
+    /// `activation(gate) * up`.
+    Plain(Activation),
+    /// `relu(gate) * relu(up)`.
+    DoubleRelu,
+    /// `g * sigmoid(1.702 g) * (clamp(up, -7, 7) + 1)`, where `g = min(gate, 7)`.
+    ClampedSwiglu,
+}
+
+impl Gating {
+    /// The function applied to the gate.
+    pub fn activation(self) -> Activation {
+        match self {
+            Self::Plain(activation) => activation,
+            Self::DoubleRelu => Activation::Relu,
+            Self::ClampedSwiglu => Activation::Silu,
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::Activation::*;

@@ -1,5 +1,6 @@
 //! Which instruction set the kernels use, decided once at run time.
 
+use hearth_base::sys::process::once;
 use hearth_base::{settings, warn};
 use std::sync::OnceLock;
 
@@ -55,13 +56,17 @@ impl Isa {
     /// The fastest supported set, unless `HEARTH_ISA` names another supported one.
     pub fn chosen() -> Self {
         static CHOSEN: OnceLock<Isa> = OnceLock::new();
-        *CHOSEN.get_or_init(|| {
-            let best = Self::supported().last().unwrap_or(Self::Scalar);
-            let Some(asked) = settings::get("HEARTH_ISA") else { return best };
-            Self::supported().find(|isa| isa.name().eq_ignore_ascii_case(&asked)).unwrap_or_else(|| {
-                warn!("HEARTH_ISA={asked} is not an instruction set of this CPU; using {}", best.name());
-                best
-            })
-        })
+        let mut refused = None;
+        let chosen = *once(&CHOSEN, || {
+            let asked = settings::get("HEARTH_ISA");
+            let named =
+                Self::supported().find(|isa| asked.as_ref().is_some_and(|it| isa.name().eq_ignore_ascii_case(it)));
+            refused = asked.filter(|_| named.is_none());
+            named.or(Self::supported().last()).unwrap_or(Self::Scalar)
+        });
+        if let Some(asked) = refused {
+            warn!("HEARTH_ISA={asked} is not an instruction set of this CPU; using {}", chosen.name());
+        }
+        chosen
     }
 }

@@ -18,18 +18,19 @@ mod shortlist;
 mod simd;
 mod workspace;
 
-pub use activation::Activation;
+pub use activation::{Activation, Gating};
 pub use attention::{Attend, AttentionWorkspace, PositionBias, attend};
 pub use columns::{ColumnProduct, ColumnWorkspace, Cuts, multiply_columns};
 pub use delta_rule::{DeltaStep, delta_rule};
 pub use elementwise::{add, add_scaled, dot, mul, scale, sigmoid, softcap, softmax};
 pub use ffn::{
-    DenseFfn, FfnWork, Predictor, Selection, SparseFfn, dense_ffn, predict, row_products, sparse_ffn, sparse_hidden,
+    DenseFfn, FfnWork, Predictor, Selection, SparseFfn, dense_ffn, predict, row_products, select_by_score, sparse_ffn,
+    sparse_hidden,
 };
 pub use isa::Isa;
 pub use kv::{KvLayer, KvShape};
 pub use matmul::{Product, matmul};
 pub use norm::{NormKind, norm};
 pub use rope::{RopePairs, rope};
-pub use shortlist::{Shortlist, select_by_score};
+pub use shortlist::Shortlist;
 pub use workspace::Workspace;

@@ -1,6 +1,6 @@
 //! Dense matrix products, shared among a team.
 
-use crate::simd::weights::{Kernels, Rows};
+use crate::simd::weights::{FEW_TOKENS, Kernels, Rows};
 use crate::workspace::{Multiplier, Workspace};
 use hearth_base::quant::Matrix;
 use hearth_base::sys::parts::{Chain, Tiles};
@@ -62,7 +62,7 @@ pub(crate) fn task_shape(
     let unit = kernels.tile_rows();
     let (least, most) = match tokens {
         // Long streams for the prefetchers, yet short enough that the threads finish together.
-        ..=8 => (16_000 / row_bytes, 300_000 / row_bytes),
+        ..=FEW_TOKENS => (16_000 / row_bytes, 300_000 / row_bytes),
         _ => (unit, 64),
     };
     let tasks = rows.div_ceil(most.max(unit)).next_multiple_of(team.size()).max(1);

@@ -1,24 +1,6 @@
-//! Choosing by score: neurons to compute, and rows of the head to compute exactly.
+//! Choosing the rows of the head to compute exactly.
 
-use crate::Selection;
-
-fn reaching(scores: &[f32], least: f32) -> impl Iterator<Item = u64> {
-    scores.chunks(64).map(move |scores| {
-        let mut flags = [0u8; 64];
-        flags.iter_mut().zip(scores).for_each(|(flag, &score)| *flag = u8::from(score >= least));
-        // The product gathers the lowest bits of eight bytes in its top one.
-        let byte = |flags: &[u8; 8]| u64::from_le_bytes(*flags).wrapping_mul(0x0102_0408_1020_4080) >> 56;
-        flags.as_chunks().0.iter().rfold(0, |word, flags| word << 8 | byte(flags))
-    })
-}
-
-/// Selects the neurons whose score is not negative. `scores` has a row of `neurons` for each token.
-pub fn select_by_score(scores: &[f32], neurons: usize, selection: &mut Selection) {
-    selection.reset(scores.len() / neurons, neurons);
-    for (token, scores) in scores.chunks_exact(neurons).enumerate() {
-        selection.words_mut(token).iter_mut().zip(reaching(scores, 0.0)).for_each(|(word, bits)| *word = bits);
-    }
-}
+use crate::ffn::reaching;
 
 /// The positions of the highest scores. It stops allocating once it has seen a row.
 #[derive(Default)]
@@ -62,13 +44,5 @@ mod tests {
             assert!((0..len as u32).filter(|&position| scores[position as usize] >= least).eq(listed.iter().copied()));
             assert!(listed.len().abs_diff(count.min(len)) <= count.min(len) / 3, "{} of {len}", listed.len());
         }
-    }
-
-    #[test]
-    fn a_score_of_zero_selects_its_neuron() {
-        let (mut scores, mut selection) = ([-1.0; 2 * 70], Selection::default());
-        (scores[3], scores[69], scores[70 + 64]) = (0.0, 2.0, 1.0);
-        select_by_score(&scores, 70, &mut selection);
-        assert!(selection.iter(0).eq([3, 69]) && selection.iter(1).eq([64]));
     }
 }

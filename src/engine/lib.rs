@@ -23,7 +23,9 @@ pub mod quantize;
 
 pub use adapter::Lora;
 pub use batch::{Batch, Entry, Input, MAX_SEQUENCES, SeqSet};
-pub use context::{Context, ContextOptions, DecodeError, Footprint, STATE_HEADER_BYTES, StateScope, Timings};
+pub use context::{
+    Context, ContextOptions, DecodeError, Footprint, MAX_CONTEXT, STATE_HEADER_BYTES, StateScope, Timings,
+};
 pub use exec::gpu::has_gpu;
 pub use exec::{Observer, RopeOptions, Work};
 pub use hearth_base::quant::DType;

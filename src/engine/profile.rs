@@ -32,7 +32,7 @@ pub fn load(model: &Files, units: &[usize]) -> Option<Heat> {
         return None;
     }
     let own = || {
-        let path = model.path.as_deref().map(path_beside).filter(|path| path.exists())?;
+        let path = model.paths.first().map(|path| path_beside(path)).filter(|path| path.exists())?;
         accept(path.display(), read_file(&path, units))
     };
     let embedded = || {
@@ -40,7 +40,7 @@ pub fn load(model: &Files, units: &[usize]) -> Option<Heat> {
         accept("the model file", read_tensors(model, units))
     };
     let powerinfer = || {
-        let folder = Some(model.path.as_ref()?.with_file_name("activation")).filter(|folder| folder.exists())?;
+        let folder = Some(model.paths.first()?.with_file_name("activation")).filter(|folder| folder.exists())?;
         accept(folder.display(), read_counts(&folder, units))
     };
     own().or_else(embedded).or_else(powerinfer)
@@ -68,8 +68,8 @@ fn accept(source: impl std::fmt::Display, heat: Result<Heat>) -> Option<Heat> {
     };
     let heat = heat.and_then(used);
     match &heat {
-        Ok(_) => info!("placement: using the activation profile in {source}"),
-        Err(cause) => warn!("placement: ignoring the activation profile in {source}: {cause}"),
+        Ok(_) => info!("using the activation profile in {source}"),
+        Err(cause) => warn!("ignoring the activation profile in {source}: {cause}"),
     }
     heat.ok()
 }

@@ -2,7 +2,7 @@
 
 use crate::driver::{Driver, Handle};
 use crate::launch::args::Kernel;
-use crate::survey::{Card, survey};
+use crate::survey::{Card, check_process};
 use hearth_base::{Result, err};
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -41,7 +41,7 @@ impl Device {
     /// Loads the kernels onto the card. Buffers may then hold `budget` bytes at most, and never more than is free now.
     /// Without a budget, a margin of what is free is left alone.
     pub fn open(card: &'static Card, budget: Option<u64>) -> Result<Arc<Self>> {
-        survey().check_process()?;
+        check_process()?;
         let image = card.image.ok_or_else(|| err!("this build has no kernels for {}", card.target))?;
         let context = card.driver.open(card.ordinal)?;
         let (used, frees) = Default::default();
@@ -73,7 +73,7 @@ impl Device {
     }
 
     pub(crate) fn enter(&self) -> Result<Entered> {
-        survey().check_process()?;
+        check_process()?;
         // SAFETY: the context lives as long as `self`.
         let previous = unsafe { self.card.driver.enter(self.context) }?;
         Ok(Entered { driver: self.card.driver, previous, _on_one_thread: PhantomData })
@@ -106,7 +106,7 @@ impl Drop for Device {
             // SAFETY: every queue holds the device, so none is left to run the module's kernels.
             unsafe { entered.driver.unload_module(module) }
         }
-        if survey().check_process().is_ok() {
+        if check_process().is_ok() {
             // SAFETY: pairs with the `open` that made this value.
             unsafe { self.card.driver.close(self.card.ordinal) }
         }

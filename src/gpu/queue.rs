@@ -121,6 +121,7 @@ impl Queue {
 
     /// The area's contents. If a copy may still be using it, this waits first.
     pub fn host<T: Pod>(&mut self, area: Pinned) -> Result<&mut [T]> {
+        crate::check_process()?;
         if self.areas[area.0].busy_until > self.done {
             self.finish()?;
         }

@@ -1,9 +1,11 @@
 //! Finding the machine's cards and choosing one.
 
 use crate::driver::{self, Driver};
+use hearth_base::sys::process;
 use hearth_base::{During, Result, ensure, err, settings};
 use std::fmt;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Vendor {
@@ -52,17 +54,40 @@ pub struct Survey {
     pub cards: Vec<Card>,
     /// Why a driver that is installed cannot be used.
     pub problems: Vec<String>,
-    process: u32,
 }
 
-/// Starts the drivers, the first time that it is called in a process.
+/// The process that started the drivers, or 0.
+static STARTED_IN: AtomicU32 = AtomicU32::new(0);
+
+/// Fails where a driver may hang or crash on any call, and its pinned memory may be gone: in the child of a `fork`, and
+/// once the process has begun to exit.
+pub fn check_process() -> Result<()> {
+    let is_ours = [0, std::process::id()].contains(&STARTED_IN.load(SeqCst));
+    ensure!(is_ours, "the GPU cannot be used after a fork; start a new process instead");
+    ensure!(!process::is_exiting(), "the GPU cannot be used while the process exits");
+    Ok(())
+}
+
+/// Starts the drivers, the first time that it is called in a process. A child forked meanwhile finds no cards.
 pub fn survey() -> &'static Survey {
     static SURVEY: OnceLock<Survey> = OnceLock::new();
+    static NONE: Survey = Survey { cards: Vec::new(), problems: Vec::new() };
+    if let Some(survey) = SURVEY.get() {
+        return survey;
+    }
+    // Drivers take seconds to start and may themselves fork, so a `fork` cannot be made to wait for them.
+    let ours = std::process::id();
+    if STARTED_IN.compare_exchange(0, ours, SeqCst, SeqCst).is_err_and(|first| first != ours) {
+        return &NONE;
+    }
     SURVEY.get_or_init(|| {
-        let mut survey = Survey { cards: Vec::new(), problems: Vec::new(), process: std::process::id() };
+        let mut survey = Survey { cards: Vec::new(), problems: Vec::new() };
         for (vendor, loaded) in [(Vendor::Cuda, driver::cuda::load()), (Vendor::Hip, driver::hip::load())] {
             let listed = loaded.and_then(|driver| driver.map_or(Ok(()), |found| survey.add(vendor, Box::leak(found))));
             survey.problems.extend(listed.during(|| vendor.name()).err().map(|error| error.to_string()));
+        }
+        if !survey.cards.is_empty() {
+            process::watch_exit();
         }
         survey
     })
@@ -71,8 +96,12 @@ pub fn survey() -> &'static Survey {
 impl Survey {
     fn add(&mut self, vendor: Vendor, driver: &'static dyn Driver) -> Result<()> {
         for ordinal in 0..driver.device_count()? {
-            let driver::Description { name, target, total_bytes, image } = driver.describe(ordinal)?;
-            self.cards.push(Card { vendor, ordinal, name, target, total_bytes, image, driver });
+            match driver.describe(ordinal) {
+                Ok(driver::Description { name, target, total_bytes, image }) => {
+                    self.cards.push(Card { vendor, ordinal, name, target, total_bytes, image, driver })
+                }
+                Err(cause) => self.problems.push(format!("{}:{ordinal}: {cause}", vendor.name())),
+            }
         }
         Ok(())
     }
@@ -82,7 +111,7 @@ impl Survey {
     pub fn choose(main_gpu: usize) -> Result<Option<&'static Card>> {
         let setting = settings::get("HEARTH_DEVICE").map(|text| text.to_ascii_lowercase());
         let (vendor, index) = match setting.as_deref() {
-            Some("cpu" | "none") => return Ok(None),
+            Some("cpu") => return Ok(None),
             Some(text) => parse_choice(text, main_gpu)
                 .ok_or_else(|| err!("HEARTH_DEVICE={text}: expected cpu, a number, cuda, cuda:N, hip or hip:N"))?,
             None if survey().cards.is_empty() => return Ok(None),
@@ -91,13 +120,10 @@ impl Survey {
         let cards: Vec<_> = survey().cards.iter().filter(|card| vendor.is_none_or(|it| it == card.vendor)).collect();
         let kind = vendor.map_or("GPU", Vendor::name);
         let missing = || err!("there is no {kind} device {index}: the drivers report {}", cards.len());
-        cards.get(index).map(|card| Some(*card)).ok_or_else(missing)
-    }
-
-    /// Fails in the child of a `fork`, where a driver that the parent started may hang or crash on any call.
-    pub(crate) fn check_process(&self) -> Result<()> {
-        ensure!(self.process == std::process::id(), "the GPU cannot be used after a fork; start a new process instead");
-        Ok(())
+        let card = *cards.get(index).ok_or_else(missing)?;
+        // An integrated or very old GPU that is listed first must not hide a usable one.
+        let is_default = setting.is_none() && main_gpu == 0;
+        Ok(Some(cards.into_iter().find(|other| is_default && other.is_supported()).unwrap_or(card)))
     }
 }
 

@@ -82,6 +82,8 @@ int allocate_pinned(void **address, size_t bytes) {
     Object *area = create_object(PINNED);
     if (!area) return OUT_OF_MEMORY;
     *address = area->data = memset(reserve(bytes, PROT_READ | PROT_WRITE), 0xff, bytes);
+    // As ROCm does.
+    madvise(area->data, bytes, MADV_DONTFORK);
     area->bytes = bytes;
     return OK;
 }

@@ -9,6 +9,7 @@ mod decoding;
 mod gpu;
 mod harness;
 mod hub;
+mod imports;
 mod loading;
 mod placement;
 mod powerinfer;

@@ -125,7 +125,7 @@ fn a_failure_names_its_cause_and_leaves_the_old_output_alone() {
     let importance = [("blk.0.attn_q.weight", &[1.0; 3][..])].into();
     let failures = [
         (run(&quantized, &output, &options("q4_0")), "--allow-requantize"),
-        (run(&quantized, &quantized, &options("q8_0")), "is the input"),
+        (run(&quantized, &quantized, &options("q8_0")), "is an input"),
         (run(&output, &quantized, &options("q8_0")), "out.gguf"),
         (run(&fixture(), folder.path(), &options("q8_0")), "not a regular file"),
         (run(&fixture(), &output, &Options { output_type: Some(DType::I8), ..options("q8_0") }), "I8"),

@@ -107,3 +107,17 @@ fn version_1_files_still_open() {
         assert_close(&feed(&mut restored, 0, &TEXT[6..], 1), &expected[6..]);
     }
 }
+
+/// llama-server keeps its slots as sequences, and rolls them back with checkpoints.
+#[test]
+fn version_1_sequences_and_checkpoints_still_open() {
+    let (model, text) = (tiny::draft("qwen35").load(), [3, 14, 15, 9, 26, 5, 35, 8, 9]);
+    let expected = feed(&mut ready(&model, ContextOptions::default()), 0, &text, 9);
+    let mut context = ready(&model, ContextOptions::default());
+    context.restore_state_file(StateScope::Sequence(0), &fixture("state/v1-qwen35.sequence"), 6).unwrap();
+    assert_close(&feed(&mut context, 0, &text[6..], 1), &expected[6..]);
+    let checkpoint = std::fs::read(fixture("state/v1-qwen35.checkpoint")).unwrap();
+    context.restore_state(StateScope::Checkpoint(0), &checkpoint).unwrap();
+    assert_eq!(context.remove(Some(0), 6..Pos::MAX), Ok(true));
+    assert_close(&feed(&mut context, 0, &text[6..], 1), &expected[6..]);
+}

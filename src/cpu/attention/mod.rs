@@ -35,8 +35,6 @@ pub struct Attend<'a> {
     /// Query heads: a multiple of the KV heads.
     pub heads: usize,
     pub scale: f32,
-    /// Scaled scores become `cap * tanh(score / cap)`.
-    pub softcap: Option<f32>,
     /// For each head, the score of an extra cell that takes weight but has no value.
     pub sinks: Option<&'a [f32]>,
     /// `[token][words]`; bit `c % 64` of word `c / 64` says that the token sees cell `c`.

@@ -17,7 +17,6 @@ struct Case {
     tokens: usize,
     queries: Vec<f32>,
     mask: Vec<u64>,
-    softcap: Option<f32>,
     sinks: Option<Vec<f32>>,
     table: Option<Vec<f32>>,
     positions: Vec<i32>,
@@ -54,7 +53,6 @@ impl Case {
         }
         Self {
             queries: noise.values(tokens * heads * key_dim, 2.0),
-            softcap: noise.pick(&[None, None, Some(3.0)]),
             sinks: noise.0.bool().then(|| noise.values(heads, 8.0)),
             table: noise.0.bool().then(|| noise.values(heads * (2 * REACH + 1), 2.0)),
             positions: (0..cells as i32).collect(),
@@ -70,7 +68,6 @@ impl Case {
         Attend {
             heads: self.heads,
             scale: 0.3,
-            softcap: self.softcap,
             sinks: self.sinks.as_deref(),
             mask: &self.mask,
             words: self.mask.len() / self.tokens,
@@ -120,9 +117,6 @@ impl Case {
                 let products = query.iter().zip(&keys[kv_head * shape.key_dim..]);
                 let mut score =
                     products.map(|(&q, &k)| f64::from(q) * f64::from(k)).sum::<f64>() * f64::from(how.scale);
-                if let Some(cap) = how.softcap.map(f64::from) {
-                    score = cap * (score / cap).tanh();
-                }
                 if let Some(bias) = how.bias {
                     let index = (bias.cell_pos[cell] - bias.token_pos[token] + REACH as i32).clamp(0, 2 * REACH as i32);
                     score += f64::from(bias.table[head * (2 * REACH + 1) + index as usize]);

@@ -10,7 +10,7 @@ use super::Attend;
 use super::partial::Partial;
 use crate::kv::rotation::rotate;
 use crate::kv::{BLOCK, KvLayer};
-use crate::simd::float::math::{map, tanh};
+use crate::simd::float::math::map;
 use crate::simd::float::panel::{Elements, MAX_ROWS, Product};
 use crate::simd::float::{LANES, Simd, Unit, vectorized};
 
@@ -163,17 +163,6 @@ impl Walk<'_> {
             upcoming,
         }
         .run(self.unit);
-        if let Some(cap) = self.how.softcap {
-            vectorized!(self.unit, |simd| {
-                let (cap, inverse) = (simd.splat(cap), simd.splat(1.0 / cap));
-                map(
-                    simd,
-                    scores.as_flattened_mut(),
-                    #[inline(always)]
-                    |x| cap * tanh(simd, x * inverse),
-                );
-            });
-        }
         if let Some(bias) = &self.how.bias {
             let reach = bias.reach as i64;
             let cell_pos = &bias.cell_pos[band.block * BLOCK..][band.cells.clone()];

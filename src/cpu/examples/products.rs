@@ -90,7 +90,7 @@ impl Case {
             Kind::Sparse => {
                 let (gate, down_t, activation) = (Some(next(rows, cols)), next(rows, cols), Activation::Relu);
                 let ffn = SparseFfn { gate, up, down_t, up_bias: None, activation, relu_up: false };
-                return sparse_ffn(team, workspace, &ffn, x, &self.selection, out).bytes;
+                return sparse_ffn(team, workspace, &ffn, x, &self.selection, out).unwrap().bytes;
             }
         }
         up.data.len() as u64

@@ -10,11 +10,12 @@ mod sparse;
 pub use dense::{DenseFfn, dense_ffn};
 pub use hidden::sparse_hidden;
 pub use products::row_products;
-pub use selection::{Predictor, Selection, predict};
+pub(crate) use selection::reaching;
+pub use selection::{Predictor, Selection, predict, select_by_score};
 pub use sparse::{SparseFfn, sparse_ffn};
 
 use hearth_base::quant::Matrix;
-use std::ops::{Add, AddAssign};
+use std::ops::AddAssign;
 
 /// What a layer cost.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -25,17 +26,10 @@ pub struct FfnWork {
     pub bytes: u64,
 }
 
-impl Add for FfnWork {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self { neurons: self.neurons + other.neurons, bytes: self.bytes + other.bytes }
-    }
-}
-
 impl AddAssign for FfnWork {
     fn add_assign(&mut self, other: Self) {
-        *self = *self + other;
+        self.neurons += other.neurons;
+        self.bytes += other.bytes;
     }
 }
 

@@ -57,6 +57,7 @@ impl Selection {
         self.words_mut(token)[neuron / 64] |= 1 << (neuron % 64);
     }
 
+    #[cfg(test)]
     pub fn contains(&self, token: usize, neuron: usize) -> bool {
         self.words(token)[neuron / 64] >> (neuron % 64) & 1 == 1
     }
@@ -67,6 +68,7 @@ impl Selection {
     }
 
     /// The selected neurons of all tokens together.
+    #[cfg(test)]
     pub fn count(&self) -> usize {
         (0..self.tokens).map(|token| self.iter(token).count()).sum()
     }
@@ -75,6 +77,25 @@ impl Selection {
 /// A word with its lowest `count` bits set, or all of them.
 pub(super) fn low_bits(count: usize) -> u64 {
     if count < 64 { (1 << count) - 1 } else { u64::MAX }
+}
+
+/// A bit for each score, set if it is at least `least`.
+pub(crate) fn reaching(scores: &[f32], least: f32) -> impl Iterator<Item = u64> {
+    scores.chunks(64).map(move |scores| {
+        let mut flags = [0u8; 64];
+        flags.iter_mut().zip(scores).for_each(|(flag, &score)| *flag = u8::from(score >= least));
+        // The product gathers the lowest bits of eight bytes in its top one.
+        let byte = |flags: &[u8; 8]| u64::from_le_bytes(*flags).wrapping_mul(0x0102_0408_1020_4080) >> 56;
+        flags.as_chunks().0.iter().rfold(0, |word, flags| word << 8 | byte(flags))
+    })
+}
+
+/// Selects the neurons whose score is not negative. `scores` has a row of `neurons` for each token.
+pub fn select_by_score(scores: &[f32], neurons: usize, selection: &mut Selection) {
+    selection.reset(scores.len() / neurons, neurons);
+    for (token, scores) in scores.chunks_exact(neurons).enumerate() {
+        selection.words_mut(token).iter_mut().zip(reaching(scores, 0.0)).for_each(|(word, bits)| *word = bits);
+    }
 }
 
 /// Selects the neurons whose score, `fc2 * relu(fc1 * residual)`, is at least `threshold`.
@@ -109,10 +130,22 @@ pub fn predict(
         let scores = &mut worker.sums[0];
         kernels.multiply(Rows::all(fc2.slice_rows(neurons)), input.slice(tile.rows()), &mut worker.scratch, scores);
         for (position, token) in tile.rows().enumerate() {
-            for (word, scores) in tile.row(token).iter_mut().zip(scores.token(position).chunks(64)) {
-                *word = scores.iter().rev().fold(0, |word, &score| word << 1 | u64::from(score >= threshold));
-            }
+            let selected = reaching(scores.token(position), threshold);
+            tile.row(token).iter_mut().zip(selected).for_each(|(word, bits)| *word = bits);
         }
     });
     FfnWork { neurons: 0, bytes: bytes_of(&fc1) + bytes_of(&fc2) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_score_of_zero_selects_its_neuron() {
+        let (mut scores, mut selection) = ([-1.0; 2 * 70], Selection::default());
+        (scores[3], scores[69], scores[70 + 64]) = (0.0, 2.0, 1.0);
+        select_by_score(&scores, 70, &mut selection);
+        assert!(selection.iter(0).eq([3, 69]) && selection.iter(1).eq([64]));
+    }
 }

@@ -6,6 +6,7 @@ use super::{FfnWork, Selection, set_bits};
 use crate::Activation;
 use crate::simd::weights::{Input, Kernels, MAX_LANES, Rows, SPAN, Terms};
 use crate::workspace::{Worker, Workspace, grown};
+use hearth_base::Result;
 use hearth_base::quant::Matrix;
 use hearth_base::sys::parts::{Chunks, Tiles};
 use hearth_base::sys::pool::Team;
@@ -37,7 +38,7 @@ pub fn sparse_ffn(
     x: &[f32],
     selection: &Selection,
     out: &mut [f32],
-) -> FfnWork {
+) -> Result<FfnWork> {
     let SparseFfn { gate, up, down_t, up_bias, activation, relu_up } = *ffn;
     let neurons = Neurons { gate, up, up_bias, activation, relu_up };
     let Workspace { multiplier, hidden, selected, terms } = workspace;
@@ -47,6 +48,8 @@ pub fn sparse_ffn(
     let mut pass = Pass { team, kernels, workers, neurons, down_t, selection };
 
     let step = if input.tokens < LEAST_BATCH { 1 } else { input.tokens.div_ceil(input.tokens.div_ceil(BATCH)) };
+    let terms = grown(terms, if step == 1 { 0 } else { down_t.rows.div_ceil(CHUNK) });
+    terms.iter_mut().flatten().try_for_each(|terms| terms.reserve(CHUNK / 2, step))?;
     let mut work = FfnWork::default();
     for (index, out) in out[..input.tokens * down_t.cols].chunks_mut(step * down_t.cols).enumerate() {
         let first = index * step;
@@ -56,7 +59,7 @@ pub fn sparse_ffn(
             _ => pass.batch(input, first, terms, out),
         };
     }
-    work
+    Ok(work)
 }
 
 struct Pass<'a> {
@@ -106,9 +109,8 @@ impl Pass<'_> {
     }
 
     /// Tasks first take chunks of neurons, for all tokens, and then spans of the output's columns, for all neurons.
-    fn batch(&mut self, input: Input<'_>, first: usize, terms: &mut Vec<[Terms; 2]>, out: &mut [f32]) -> FfnWork {
+    fn batch(&mut self, input: Input<'_>, first: usize, terms: &mut [[Terms; 2]], out: &mut [f32]) -> FfnWork {
         let Self { team, kernels, neurons, down_t, selection, .. } = *self;
-        let terms = grown(terms, down_t.rows.div_ceil(CHUNK));
         let (evaluated, bytes) = (AtomicU64::new(0), AtomicU64::new(0));
         team.each_with(Chunks::new(terms, 1), self.workers, |chunk, terms, worker| {
             let range = chunk * CHUNK..down_t.rows.min((chunk + 1) * CHUNK);
@@ -145,7 +147,6 @@ fn collect_terms(first: usize, half: usize, masks: &[Mask], values: &[f32], term
     let live: Mask = std::array::from_fn(|word| masks.iter().fold(0, |live, mask| live | mask[word]) & within[word]);
     let mut positions = [0; CHUNK];
     set_bits(&live).enumerate().for_each(|(position, neuron)| positions[neuron] = position);
-    terms.reserve(CHUNK / 2, masks.len());
     terms.reset(set_bits(&live).map(|neuron| (first + neuron) as u32));
     for (mask, values) in masks.iter().zip(values.chunks(CHUNK)) {
         let mask: Mask = std::array::from_fn(|word| mask[word] & within[word]);

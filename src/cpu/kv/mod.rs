@@ -113,11 +113,6 @@ impl KvLayer {
         &self.shape
     }
 
-    /// The memory that the layer takes when it is full.
-    pub fn bytes(&self) -> usize {
-        self.data.len()
-    }
-
     /// The size of a cell in canonical form: the keys of all heads, then their values, each a row of its GGUF type.
     pub fn row_bytes(&self) -> usize {
         self.key_bytes() + self.shape.kv_heads * self.values.row_bytes()

@@ -47,7 +47,7 @@ impl Layer {
         let ffn = SparseFfn { gate, up, down_t: down.matrix(), up_bias, activation, relu_up };
         machines.run(|team, workspace| {
             let mut out = vec![f32::NAN; chosen.tokens() * down.cols];
-            let work = sparse_ffn(team, workspace, &ffn, x, chosen, &mut out);
+            let work = sparse_ffn(team, workspace, &ffn, x, chosen, &mut out).unwrap();
             (out, work)
         })
     }

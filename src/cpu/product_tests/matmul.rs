@@ -120,7 +120,11 @@ fn fused_products_equal_separate_ones() {
 #[test]
 fn a_token_gets_the_same_bits_in_any_batch_of_quantized_weights() {
     let (mut rng, mut machines) = (Rng::with_seed(6), Machines::new());
-    for dtype in [DType::Q4_0, DType::Q8_0, DType::Q4_K, DType::Q6_K] {
+    for dtype in DType::ALL
+        .iter()
+        .copied()
+        .filter(|&dtype| crate::simd::weights::Kernels::of(crate::Isa::Scalar).needs_groups(dtype))
+    {
         let (weights, x) = (Weights::random(&mut rng, dtype, 37, 1280), exact_input(&mut rng, 15, 1280));
         let [whole, by_five, singly] = [15, 5, 1].map(|tokens| {
             machines.run(|team, workspace| {

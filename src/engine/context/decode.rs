@@ -93,6 +93,8 @@ impl Context {
 
         let (mut work, mut first_output) = (Work::default(), 0);
         for entries in batch.entries.chunks(self.options.step) {
+            // The last token of a prompt can have a step to itself.
+            self.step.generates = (single || self.options.step == 1) && entries[0].pos > 0;
             let job = Job { spec, stack, encodes, entries, given: &batch.embeddings, request, threads, first_output };
             match self.run_step(&job) {
                 Ok(Some(done)) => work += done,

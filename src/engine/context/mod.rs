@@ -7,7 +7,7 @@ mod sequences;
 mod state;
 
 pub use decode::DecodeError;
-pub use options::ContextOptions;
+pub use options::{ContextOptions, MAX_CONTEXT};
 pub use state::{STATE_HEADER_BYTES, StateScope};
 
 use crate::adapter::{Adapters, Lora};
@@ -16,6 +16,7 @@ use crate::forward;
 use crate::memory::{Cells, Memory};
 use crate::model::{Model, Pooling, Spec};
 use hearth_base::sys::pool::Pool;
+use hearth_base::sys::try_copied;
 use hearth_base::{Result, ensure, err, info, warn};
 use outputs::Outputs;
 use std::ops::RangeInclusive;
@@ -84,7 +85,7 @@ impl Context {
                 options.step = capacity.step_tokens;
             }
             let mut executor = Executor::new(spec, &capacity, &options.rope, pool, gpu)?;
-            executor.join_cold_store(&model, spec);
+            executor.join_cold_store(&model, spec)?;
             let (length, trained) = (options.sequence_length(), spec.context_length);
             if length > trained.next_multiple_of(256) {
                 warn!("a sequence may hold {length} tokens, but the model was trained on {trained}");
@@ -169,7 +170,8 @@ impl Context {
         let decoder = spec.decoder.as_ref().ok_or_else(|| err!("control vectors need a model with a decoder"))?;
         let mut control = vec![None; decoder.layers.end];
         for (layer, vector) in (1..decoder.layers.len()).zip(vectors.chunks_exact(width)) {
-            control[decoder.layers.start + layer] = layers.contains(&layer).then(|| vector.into());
+            control[decoder.layers.start + layer] =
+                layers.contains(&layer).then(|| try_copied(vector)).transpose()?.map(Into::into);
         }
         self.adapters.control = control;
         Ok(())
@@ -205,7 +207,7 @@ impl Context {
     fn claim_memory(&mut self) -> Result<()> {
         let (spec, executor) = Self::running(&self.model, &mut self.executor)?;
         self.peak = (self.peak.0.max(self.step.tokens()), self.peak.1.max(self.step.outputs.len()));
-        let used = Capacity { cells: self.memory.cells.extent() * 64, step_tokens: self.peak.0, ..self.capacity };
+        let used = Capacity { cells: self.memory.cells.touched(), step_tokens: self.peak.0, ..self.capacity };
         executor.claim(spec, &used, self.peak.1)
     }
 

@@ -8,7 +8,7 @@ use hearth_base::quant::DType;
 use hearth_base::{Result, ensure};
 
 /// The longest context, in tokens.
-const MAX_CONTEXT: usize = 1 << 25;
+pub const MAX_CONTEXT: usize = 1 << 25;
 /// Context lengths are rounded up to a multiple of this.
 const CONTEXT_UNIT: usize = 256;
 const CACHE_TYPES: [DType; 5] = [DType::F32, DType::F16, DType::BF16, DType::Q8_0, DType::Q4_0];

@@ -128,6 +128,7 @@ impl Context {
     /// Rotates the keys of moved cells. It is put off until they are read, so that several moves round only once.
     pub(super) fn settle(&mut self) -> Result<()> {
         let (spec, executor) = Self::running(&self.model, &mut self.executor)?;
-        executor.shift_keys(spec, &self.memory.cells.take_shifts())
+        // After a failure some keys are rotated and some are not, so none can be kept.
+        executor.shift_keys(spec, &self.memory.cells.take_shifts()).inspect_err(|_| self.memory.clear())
     }
 }

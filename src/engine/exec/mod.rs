@@ -152,13 +152,14 @@ impl Executor {
     }
 
     /// For a model that exceeds its RAM budget: reads cold weights from disk.
-    pub fn join_cold_store(&mut self, model: &crate::Model, spec: &Spec) {
-        let Some(store) = &model.cold else { return };
+    pub fn join_cold_store(&mut self, model: &crate::Model, spec: &Spec) -> Result<()> {
+        let Some(store) = &model.cold else { return Ok(()) };
         self.host.cold = Some(store.lease());
         let neurons = |layer: &Layer| if let Ffn::Sparse(ffn) = &layer.ffn.body { ffn.up.rows } else { 0 };
         if let Some(heat) = crate::profile::load(model.files(), &spec.layers.iter().map(neurons).collect::<Vec<_>>()) {
-            store.lock().neurons.expect(&heat);
+            store.lock()?.neurons.expect(&heat);
         }
+        Ok(())
     }
 
     /// Takes the memory of a context that has used this much from the RAM budget, if there is one. Caches and scratch

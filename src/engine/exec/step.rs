@@ -22,17 +22,14 @@ pub struct Step {
     pub runs: Vec<Run>,
     /// The position in each cell that the step can see; only for models with a position bias.
     pub cell_positions: Vec<Pos>,
+    /// Whether this is generation, to which a sparsified model's thresholds and screen apply. The first token is not:
+    /// attention leans on it for the whole sequence.
+    pub generates: bool,
 }
 
 impl Step {
     pub fn tokens(&self) -> usize {
         self.positions.len()
-    }
-
-    /// Whether this is generation, to which a sparsified model's thresholds and screen apply. The first token is not:
-    /// attention leans on it for the whole sequence.
-    pub fn generates(&self) -> bool {
-        matches!(self.positions[..], [position] if position > 0)
     }
 
     pub fn mask(&self, scope: Scope) -> &Mask {

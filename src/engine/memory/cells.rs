@@ -207,6 +207,12 @@ impl Cells {
         self.used.iter().rposition(|&word| word != 0).map_or(1, |last| last + 1)
     }
 
+    /// The cells up to the last one in use of each stream, which is about as many as take memory.
+    pub fn touched(&self) -> usize {
+        let extent = |stream: &[u64]| stream.iter().rposition(|&word| word != 0).map_or(0, |last| last + 1);
+        64 * self.used.chunks(self.words.max(1)).map(extent).sum::<usize>()
+    }
+
     /// Sets a bit in `row`, which has [`extent`](Self::extent) words, for each cell that a token may see.
     pub fn mask(&self, seq: usize, pos: Pos, sight: Sight, row: &mut [u64]) {
         let lowest = sight.window.map_or(0, |window| pos.saturating_sub(window as Pos - 1));

@@ -59,8 +59,8 @@ pub struct Files {
     pub metadata: Metadata,
     /// In file order.
     pub tensors: Vec<Tensor>,
-    /// The first file, unless it was handed over open.
-    pub path: Option<PathBuf>,
+    /// Every part, unless the file was handed over open.
+    pub paths: Vec<PathBuf>,
     positions: HashMap<String, usize>,
     parts: Vec<Part>,
 }
@@ -77,7 +77,7 @@ impl Files {
             magic: Magic::Gguf,
             metadata: Metadata::default(),
             tensors: Vec::new(),
-            path: None,
+            paths: Vec::new(),
             positions: HashMap::new(),
             parts: Vec::new(),
         };
@@ -92,7 +92,6 @@ impl Files {
             Source::Splits([]) => bail!("the list of files is empty"),
         };
         files.add_path(first, whole)?;
-        files.path = Some(first.to_owned());
         let count = files.split_count()?;
         let rest = match (rest, later_parts(first, count)) {
             (None, beside) => beside?,
@@ -109,6 +108,7 @@ impl Files {
     }
 
     fn add_path(&mut self, path: &Path, whole: bool) -> Result<()> {
+        self.paths.push(path.to_owned());
         self.add(Mapping::open_file(path)?, 0, whole).during(|| path.display())
     }
 

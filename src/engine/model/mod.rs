@@ -23,6 +23,11 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+/// The N of a tensor whose name begins `blk.N.`.
+pub(crate) fn layer_of(name: &str) -> Option<usize> {
+    name.strip_prefix("blk.")?.split('.').next()?.parse().ok()
+}
+
 /// How much of a model is loaded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Depth {
@@ -99,7 +104,7 @@ impl Model {
             info!("metadata override: {key} = {value}");
             files.metadata.set(&key, value);
         }
-        let name = files.path.as_deref().map_or_else(|| "model".to_owned(), |path| path.display().to_string());
+        let name = files.paths.first().map_or_else(|| "model".to_owned(), |path| path.display().to_string());
 
         // Everything that can be wrong with the file is found before the slow part.
         let mut built = (depth != Depth::Vocab).then(|| build::spec(&files)).transpose().during(|| &name)?;
@@ -116,6 +121,9 @@ impl Model {
             report(0.0)?;
             let bytes: u64 = files.tensors.iter().map(|tensor| tensor.bytes() as u64).sum();
             let exceeded = ram_budget.or(cold::budget()?).filter(|&budget| budget < bytes);
+            if exceeded.is_some() && (lock || residency == Residency::Copied) {
+                warn!("the model exceeds its RAM budget, so it is neither copied nor locked, and needs its file");
+            }
             if let Some(division) = exceeded.and_then(|budget| Division::new(&built.0, &files, budget)) {
                 files.fetch_only(|name| !division.cold.contains(name), &mut report).during(|| &name)?;
                 *built = build::spec(&files)?;
@@ -181,6 +189,12 @@ impl Model {
         spec.ok_or_else(|| err!("the model was loaded without its weights"))
     }
 
+    /// The token that the decoder of an encoder-decoder starts from.
+    pub fn decoder_start(&self) -> Result<crate::Token> {
+        let start = self.spec().and_then(|spec| spec.decoder_start).or(self.vocab.bos());
+        start.ok_or_else(|| err!("the model names no token to start its decoder"))
+    }
+
     pub fn files(&self) -> &Files {
         &self.files
     }
@@ -213,7 +227,7 @@ impl Model {
 
     /// For a model that exceeds its RAM budget, the bytes of cold weights read from disk so far.
     pub fn bytes_streamed(&self) -> Option<u64> {
-        self.cold.as_ref().map(|cold| cold.bytes_read())
+        self.cold.as_ref()?.bytes_read()
     }
 
     /// The number of parameters in short, such as `135M` or `6.7B`.

@@ -2,7 +2,8 @@
 
 use super::sparsified::{ByInput, Estimate, Screen, Thresholded};
 use super::{Vector, Weight};
-use hearth_cpu::{Activation, NormKind, RopePairs};
+pub use hearth_cpu::Gating;
+use hearth_cpu::{NormKind, RopePairs};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -273,28 +274,6 @@ pub enum Ffn {
     Dense(Box<DenseFfn>),
     Sparse(Box<SparseFfn>),
     Experts(Box<ExpertFfn>),
-}
-
-/// How a neuron's value follows from its `gate` and `up` products. With no gate it is `activation(up)`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Gating {
-    /// `activation(gate) * up`.
-    Plain(Activation),
-    /// `relu(gate) * relu(up)`.
-    DoubleRelu,
-    /// `g * sigmoid(1.702 g) * (clamp(up, -7, 7) + 1)`, where `g = min(gate, 7)`.
-    ClampedSwiglu,
-}
-
-impl Gating {
-    /// The function applied to the gate.
-    pub fn activation(self) -> Activation {
-        match self {
-            Self::Plain(activation) => activation,
-            Self::DoubleRelu => Activation::Relu,
-            Self::ClampedSwiglu => Activation::Silu,
-        }
-    }
 }
 
 pub struct DenseFfn {

@@ -91,12 +91,22 @@ impl Weight {
 #[derive(Clone)]
 pub struct Vector {
     pub id: WeightId,
-    values: Arc<[f32]>,
+    values: Arc<Vec<f32>>,
+    range: Range<usize>,
 }
 
-impl From<&[f32]> for Vector {
-    fn from(values: &[f32]) -> Self {
-        Self { id: WeightId::fresh(), values: values.into() }
+impl Vector {
+    /// Some of the values, which are not copied.
+    pub(super) fn part(&self, range: Range<usize>) -> Self {
+        assert!(range.end <= self.len());
+        let range = self.range.start + range.start..self.range.start + range.end;
+        Self { id: WeightId::fresh(), values: Arc::clone(&self.values), range }
+    }
+}
+
+impl From<Vec<f32>> for Vector {
+    fn from(values: Vec<f32>) -> Self {
+        Self { id: WeightId::fresh(), range: 0..values.len(), values: Arc::new(values) }
     }
 }
 
@@ -104,6 +114,6 @@ impl Deref for Vector {
     type Target = [f32];
 
     fn deref(&self) -> &[f32] {
-        &self.values
+        &self.values[self.range.clone()]
     }
 }

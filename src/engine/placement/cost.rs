@@ -33,6 +33,11 @@ impl Rates {
         self.read(heat * layer.unit_bytes as f64, on_gpu)
     }
 
+    /// All of a layer's units, on the GPU.
+    pub(super) fn whole(&self, layer: &LayerFootprint, heat: f64) -> f64 {
+        self.units(layer, heat, true) + if layer.always_waits { self.exchange_seconds } else { 0.0 }
+    }
+
     /// The two sides of a split layer work at once, so the slower one counts.
     pub(super) fn split(&self, layer: &LayerFootprint, hot: f64, cold: f64) -> f64 {
         self.units(layer, hot, true).max(self.units(layer, cold, false)) + self.exchange_seconds
@@ -45,8 +50,11 @@ impl Plan {
         let crossing = if self.uses_gpu() { rates.exchange_seconds } else { 0.0 };
         let layers = footprint.layers.iter().enumerate().map(|(index, layer)| {
             let (on_gpu, (hot, all)) = (index >= self.first_gpu_layer, self.heat(footprint, index));
-            let split = self.is_split(footprint, index);
-            let units = if split { rates.split(layer, hot, all - hot) } else { rates.units(layer, all, on_gpu) };
+            let units = match (self.is_split(footprint, index), on_gpu) {
+                (true, _) => rates.split(layer, hot, all - hot),
+                (false, true) => rates.whole(layer, all),
+                (false, false) => rates.units(layer, all, false),
+            };
             rates.base(layer, on_gpu) + units
         });
         crossing + layers.sum::<f64>() + rates.read(footprint.head_bytes as f64, self.head_on_gpu)

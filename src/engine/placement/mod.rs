@@ -26,6 +26,8 @@ pub struct LayerFootprint {
     pub unit_bytes: u64,
     /// One entry for each unit; empty for a dense layer.
     pub heat: Vec<f32>,
+    /// Costs an exchange even when it is wholly on the GPU, as the host routes its experts or keeps its state.
+    pub always_waits: bool,
 }
 
 impl LayerFootprint {

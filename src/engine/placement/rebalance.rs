@@ -85,6 +85,7 @@ impl Rebalancer {
     }
 
     /// The moves of any `n` tokens upload at most `n` times this, plus one unit.
+    #[cfg(test)]
     pub fn bytes_per_token(&self) -> u64 {
         self.bytes_per_token
     }

@@ -1,7 +1,7 @@
 //! Finds a plan within a budget.
 //!
 //! Within a layer the hottest units spare the CPU the most, which leaves their number to choose. A layer's time is
-//! not convex in that number, because holding the last unit saves the exchange, so a greedy choice can be far off.
+//! not convex in that number, because holding the last unit can save the exchange, so a greedy choice can be far off.
 //! [`Knapsack`] therefore shares the budget out exactly but in coarse steps, and the remainder is spent greedily.
 
 use super::{Footprint, LayerFootprint, Plan, Policy, Rates};
@@ -121,7 +121,7 @@ impl<'a> Ranked<'a> {
     /// The time for the units of a GPU layer that holds the `count` hottest.
     fn seconds(&self, count: usize, rates: &Rates) -> f64 {
         if count == self.order.len() {
-            return rates.units(self.footprint, self.total_heat(), true);
+            return rates.whole(self.footprint, self.total_heat());
         }
         rates.split(self.footprint, self.covered[count], self.total_heat() - self.covered[count])
     }

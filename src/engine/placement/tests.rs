@@ -2,7 +2,7 @@ use super::*;
 use fastrand::Rng;
 
 fn layer(fixed_bytes: u64, unit_bytes: u64, heat: Vec<f32>) -> LayerFootprint {
-    LayerFootprint { fixed_bytes, kv_bytes: 0, unit_bytes, heat }
+    LayerFootprint { fixed_bytes, unit_bytes, heat, ..LayerFootprint::default() }
 }
 
 fn model(layers: Vec<LayerFootprint>) -> Footprint {
@@ -19,6 +19,7 @@ fn random_model(random: &mut Rng, layers: usize, max_units: usize, scale: u64) -
         kv_bytes: random.u64(..4 * scale),
         unit_bytes: random.u64(1..8),
         heat: (0..random.usize(..=max_units)).map(|_| random.f32().powi(3)).collect(),
+        always_waits: random.bool(),
     };
     let layers = (0..layers).map(&mut random_layer).collect();
     Footprint { head_bytes: random.u64(..12 * scale), scratch_bytes: random.u64(..5 * scale), ..model(layers) }

@@ -61,8 +61,9 @@ impl std::fmt::Display for Summary {
 /// Rewrites the GGUF or PowerInfer file `input` as `output`. The parts of a split model become one file.
 pub fn quantize(input: &Path, output: &Path, options: &Options, progress: Progress) -> Result<Summary> {
     let files = Files::open(model::Source::Path(input), true)?;
-    let same = output.canonicalize().is_ok_and(|output| input.canonicalize().is_ok_and(|input| input == output));
-    ensure!(!same || options.dry_run, "{} is the input; choose another output", output.display());
+    if !options.dry_run {
+        AtomicFile::spare(output, &files.paths)?;
+    }
     if options.recipe.is_some() {
         ensure!(files.magic != Magic::Hearth, "a sparsified model cannot be quantized; quantize first, then sparsify");
         // Other architectures may have matrices that must stay exact, which the recipes would not know.
@@ -72,9 +73,7 @@ pub fn quantize(input: &Path, output: &Path, options: &Options, progress: Progre
         .tensors
         .iter()
         .map(|tensor| Source { spec: tensor.spec.clone(), data: Data::Stored(tensor.data().unwrap_or_default()) });
-    let mut metadata = files.metadata.clone();
-    metadata.retain(|key| !["split.no", "split.count", "split.tensors.count"].contains(&key));
-    write(output, files.magic, metadata, sources.collect(), options, progress)
+    write(output, files.magic, files.metadata.unsplit()?, sources.collect(), options, progress)
 }
 
 /// Writes a model file from `sources`. It appears whole or not at all.
@@ -86,7 +85,7 @@ pub fn write(
     options: &Options,
     progress: Progress,
 ) -> Result<Summary> {
-    sources.sort_by_cached_key(|source| (recipe::layer_of(&source.spec.name), source.spec.name.clone()));
+    sources.sort_by_cached_key(|source| (model::layer_of(&source.spec.name), source.spec.name.clone()));
     let specs: Vec<&TensorSpec> = sources.iter().map(|source| &source.spec).collect();
     let dtypes = recipe::plan(magic, &metadata, &specs, options)?;
     let targets: Vec<TensorSpec> =
@@ -148,10 +147,10 @@ fn check(source: &TensorSpec, dtype: DType, options: &Options) -> Result<()> {
         "it is already {}, and rounding twice costs quality; start from F16 or pass --allow-requantize",
         source.dtype
     );
-    // A look-up table has no inputs of its own, so a mismatch there is harmless.
-    if let Some(values) = options.importance.get(source.name.as_str()).filter(|_| !source.name.contains("token_embd")) {
+    if let Some(values) = options.importance.get(source.name.as_str()) {
+        // A look-up table has no inputs of its own, so a mismatch there is harmless.
         ensure!(
-            importance(source, options).is_some(),
+            importance(source, options).is_some() || source.name.contains("token_embd"),
             "its importance matrix has {} values, which fits another shape",
             values.len()
         );

@@ -9,6 +9,7 @@ use hearth_base::quant::DType;
 use hearth_base::{Error, Result, err};
 
 use super::Options;
+use crate::model::layer_of;
 
 /// A mixture of tensor types, as named by `general.file_type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -118,11 +119,6 @@ impl Role {
             _ => Self::Other,
         }
     }
-}
-
-/// The N of a name that begins `blk.N.`.
-pub(super) fn layer_of(name: &str) -> Option<usize> {
-    name.strip_prefix("blk.")?.split('.').next()?.parse().ok()
 }
 
 /// How far through the model a tensor is, among those of its role.

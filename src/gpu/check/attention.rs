@@ -45,12 +45,12 @@ pub(super) fn gather_rows(bench: &mut Bench, Size { rows, width, .. }: Size, dty
     })
 }
 
-/// Three heads to a group, a random mask, a cap and sinks.
+/// Three heads to a group, a random mask and sinks.
 pub(super) fn attend(bench: &mut Bench, Size { rows, width, tokens }: Size, dtype: DType) -> Result<Case> {
     // The thorough size has so many tokens that a block must take several rounds of cells.
     let (cells, kv_heads, tokens) = (rows + 128, width.div_ceil(1024), tokens * tokens + tokens - 1);
     let (key_size, value_size) = if kv_heads == 1 { (32, 32) } else { (128, 96) };
-    let (heads, scale, cap, mask_words) = (kv_heads * 3, 0.7, 4.0, cells.div_ceil(64));
+    let (heads, scale, mask_words) = (kv_heads * 3, 0.7, cells.div_ceil(64));
     let keys = bench.weights(dtype, cells, kv_heads * key_size)?;
     let values = bench.weights(dtype, cells, kv_heads * value_size)?;
     let ((queries_span, queries), (sinks_span, sinks)) =
@@ -66,7 +66,6 @@ pub(super) fn attend(bench: &mut Bench, Size { rows, width, tokens }: Size, dtyp
         cells,
         mask: bench.upload(&mask)?,
         scale,
-        cap: Some(cap),
         sinks: Some(sinks_span),
     };
     let scratch = bench.space(Attention::scratch_bytes(heads, value_size, cells, tokens))?;
@@ -84,7 +83,7 @@ pub(super) fn attend(bench: &mut Bench, Size { rows, width, tokens }: Size, dtyp
                 for (_, (key, value)) in
                     cache.iter().enumerate().filter(|(cell, _)| mask[cell / 64] >> (cell % 64) & 1 == 1)
                 {
-                    let weight = (cap * (dot(query, &key[kv_head * key_size..]) * scale / cap).tanh()).exp();
+                    let weight = (dot(query, &key[kv_head * key_size..]) * scale).exp();
                     sums.iter_mut().zip(&value[kv_head * value_size..]).for_each(|(sum, value)| *sum += weight * value);
                     total += weight;
                 }

@@ -2,10 +2,10 @@
 
 use super::data::{Bench, dot};
 use super::{Case, Encoding, Size};
-use crate::{Curve, Firing};
+use crate::Firing;
 use hearth_base::Result;
 use hearth_base::quant::DType;
-use hearth_cpu::Activation;
+use hearth_cpu::{Activation, Gating};
 
 const THRESHOLD: f32 = -0.2;
 
@@ -13,13 +13,13 @@ const THRESHOLD: f32 = -0.2;
 type Hidden = Box<dyn Fn(usize, usize, f32, f32) -> f32>;
 
 /// Some neurons of a wider layer, with scores and biases.
-fn hot_set(bench: &mut Bench, Size { rows, tokens, .. }: Size, curve: Curve) -> Result<(Firing, Hidden)> {
+fn hot_set(bench: &mut Bench, Size { rows, tokens, .. }: Size, gating: Gating) -> Result<(Firing, Hidden)> {
     let width = rows * 2;
     let (neurons_span, neurons) = bench.picks(rows, width)?;
     let (scores_span, scores) = bench.floats(width * tokens)?;
     let ((gate_span, gate_bias), (up_span, up_bias)) = (bench.floats(width)?, bench.floats(width)?);
     let firing = Firing {
-        curve,
+        gating,
         slots: rows,
         width,
         neurons: Some(neurons_span),
@@ -30,11 +30,11 @@ fn hot_set(bench: &mut Bench, Size { rows, tokens, .. }: Size, curve: Curve) -> 
     let hidden = move |token: usize, slot: usize, gate: f32, up: f32| {
         let neuron = neurons[slot];
         let (gate, up) = (gate + gate_bias[neuron], up + up_bias[neuron]);
-        match curve {
+        match gating {
             _ if scores[token * width + neuron] < THRESHOLD => 0.0,
-            Curve::Plain(activation) => activation.of(gate) * up,
-            Curve::DoubleRelu => gate.max(0.0) * up.max(0.0),
-            Curve::ClampedSwiglu => {
+            Gating::Plain(activation) => activation.of(gate) * up,
+            Gating::DoubleRelu => gate.max(0.0) * up.max(0.0),
+            Gating::ClampedSwiglu => {
                 gate.min(7.0) / (1.0 + (-1.702 * gate.min(7.0)).exp()) * (up.clamp(-7.0, 7.0) + 1.0)
             }
         }
@@ -45,7 +45,7 @@ fn hot_set(bench: &mut Bench, Size { rows, tokens, .. }: Size, curve: Curve) -> 
 pub(super) fn fire(bench: &mut Bench, size @ Size { rows, width, tokens }: Size, format: DType) -> Result<Case> {
     let (input, x) = bench.input(width, tokens)?;
     let (gate, up) = (bench.weights(format, rows, width)?, bench.weights(format, rows, width)?);
-    let (firing, hidden) = hot_set(bench, size, Curve::Plain(Activation::Silu))?;
+    let (firing, hidden) = hot_set(bench, size, Gating::Plain(Activation::Silu))?;
     let (out, gate_matrix, up_matrix) = (bench.space(rows * tokens * 4)?, gate.device, up.device);
     Ok(Case {
         run: Box::new(move |queue| queue.fire(input, gate_matrix, Some(up_matrix), firing, out)),
@@ -66,15 +66,15 @@ pub(super) fn fire(bench: &mut Bench, size @ Size { rows, width, tokens }: Size,
 /// Every activation function, each on its own part of the data.
 pub(super) fn activate(bench: &mut Bench, size: Size, _: DType) -> Result<Case> {
     use Activation::*;
-    let plain = [Relu, ReluSquared, FatRelu(0.3), Silu, Gelu, GeluErf].map(Curve::Plain);
-    let curves = [&plain[..], &[Curve::DoubleRelu, Curve::ClampedSwiglu]].concat();
+    let plain = [Relu, ReluSquared, FatRelu(0.3), Silu, Gelu, GeluErf].map(Gating::Plain);
+    let gatings = [&plain[..], &[Gating::DoubleRelu, Gating::ClampedSwiglu]].concat();
     let size @ Size { rows, tokens, .. } = Size { rows: size.rows * 4, ..size };
     let count = rows * tokens;
     // Wide enough to reach the clamps.
     let mut wide = |count| -> Vec<f32> { bench.values(count).iter().map(|x| x * 9.0).collect() };
-    let (gate, up) = (wide(count * curves.len()), wide(count));
+    let (gate, up) = (wide(count * gatings.len()), wide(count));
     let (out, up_span) = (bench.upload(&gate)?, bench.upload(&up)?);
-    let sets = curves.iter().map(|&curve| hot_set(bench, size, curve));
+    let sets = gatings.iter().map(|&gating| hot_set(bench, size, gating));
     let (firings, hidden): (Vec<_>, Vec<_>) = sets.collect::<Result<_>>()?;
     Ok(Case {
         run: Box::new(move |queue| {

@@ -52,20 +52,25 @@ struct Case {
 #[derive(Clone, Copy)]
 pub struct Check {
     pub kernels: &'static str,
-    pub format: DType,
-    prepare: fn(&mut Bench, Size, DType) -> Result<Case>,
+    /// Tells apart the checks of one kernel on one format.
+    variant: Option<&'static str>,
+    format: DType,
+    prepare: Prepare,
 }
+
+type Prepare = fn(&mut Bench, Size, DType) -> Result<Case>;
 
 impl Check {
     pub fn all() -> Vec<Self> {
-        const CACHE: &[DType] = &[DType::F32, DType::F16, DType::Q8_0, DType::Q4_0];
+        const CACHE: &[DType] = crate::CacheRows::FORMATS;
         const FLOATS: &[DType] = &[DType::F32];
         let each = |kernels, formats: &[DType], prepare| -> Vec<Self> {
-            formats.iter().map(|&format| Self { kernels, format, prepare }).collect()
+            formats.iter().map(|&format| Self { kernels, variant: None, format, prepare }).collect()
         };
-        let (floats, quantized) = FORMATS.split_at(3);
+        let levels = |kernels, bits, prepare| vec![Self { kernels, variant: Some(bits), format: DType::I8, prepare }];
+        let (floats, quantized): (Vec<_>, Vec<_>) = FORMATS.iter().partition(|format| format.block_len() == 1);
         [
-            each("quantize", FLOATS, vectors::quantize as fn(&mut Bench, Size, DType) -> Result<Case>),
+            each("quantize", FLOATS, vectors::quantize as Prepare),
             each("normalize", &[DType::F32, DType::Q8_0], vectors::normalize),
             each("combine", FLOATS, vectors::combine),
             each("sigmoid_gate", FLOATS, vectors::sigmoid_gate),
@@ -73,15 +78,15 @@ impl Check {
             each("rotate", FLOATS, vectors::rotate),
             each("hadamard", FLOATS, vectors::hadamard),
             each("matvec", FORMATS, products::matvec),
-            each("tile_floats", floats, products::tiles),
-            each("tile_codes", quantized, products::tiles),
+            each("tile_floats", &floats, products::tiles),
+            each("tile_codes", &quantized, products::tiles),
             each("tile_transposed", FORMATS, products::transposed_tiles),
             each("weigh_rows, sum_shares", FORMATS, products::weighted_rows),
             each("weigh_columns", &columns::formats(), columns::moved::<false>),
-            each("weigh_columns, 1 bit", &[DType::I8], columns::levels::<1, false>),
-            each("weigh_columns, 2 bits", &[DType::I8], columns::levels::<2, false>),
+            levels("weigh_columns", "1 bit", columns::levels::<1, false> as Prepare),
+            levels("weigh_columns", "2 bits", columns::levels::<2, false>),
             each("tile_columns", &columns::formats(), columns::moved::<true>),
-            each("tile_columns, 4 bits", &[DType::I8], columns::levels::<4, true>),
+            levels("tile_columns", "4 bits", columns::levels::<4, true>),
             each("fire", FORMATS, ffn::fire),
             each("activate", FLOATS, ffn::activate),
             each("pack_selection", FLOATS, ffn::pack_selection),
@@ -91,6 +96,11 @@ impl Check {
             each("attend, merge_attention", CACHE, attention::attend),
         ]
         .concat()
+    }
+
+    /// What the kernels read: a type, or the width of low-bit codes.
+    pub fn input(&self) -> String {
+        self.variant.map_or_else(|| self.format.to_string(), String::from)
     }
 
     /// Runs the check on small and on larger data, and returns the greater relative error; one that is too large is
@@ -151,7 +161,7 @@ pub fn self_test(device: &Arc<Device>) -> Result<()> {
     let pool = Buffer::new(device, SELF_TEST_BYTES)?;
     Check::all().iter().try_for_each(|check| {
         let outcome = check.compare(&mut Bench::new(&mut queue, Some(pool.span())), QUICK);
-        outcome.map(drop).during(|| format!("kernel {} on {}", check.kernels, check.format))
+        outcome.map(drop).during(|| format!("kernel {} on {}", check.kernels, check.input()))
     })?;
     replay(&mut queue, pool.span().part(0, 4)).during(|| "graph replay")
 }

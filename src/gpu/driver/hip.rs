@@ -21,7 +21,10 @@ macro_rules! code_objects {
             &[$(($target, &Aligned(*include_bytes!(concat!("../../../kernels/built/", $target, ".hsaco"))))),+];
     };
 }
-code_objects!("gfx900" "gfx906" "gfx90a" "gfx942" "gfx1010" "gfx1030" "gfx1100" "gfx1151" "gfx1201");
+code_objects!(
+    "gfx900" "gfx906" "gfx90a" "gfx942" "gfx1010" "gfx1030" "gfx1031" "gfx1032" "gfx1100" "gfx1101" "gfx1102" "gfx1151"
+    "gfx1200" "gfx1201"
+);
 
 const STREAM_NON_BLOCKING: c_uint = 1;
 const EVENT_DISABLE_TIMING: c_uint = 2;

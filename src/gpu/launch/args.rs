@@ -376,7 +376,6 @@ interface! {
         shares: u32,
         share_cells: u32,
         scale: f32,
-        cap: f32,
     }
 
     struct MergeAttentionArgs {

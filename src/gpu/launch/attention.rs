@@ -13,9 +13,11 @@ pub struct CacheRows {
 }
 
 impl CacheRows {
+    pub(crate) const FORMATS: &[DType] = &[DType::F32, DType::F16, DType::Q8_0, DType::Q4_0];
+
     /// Whether the kernels can keep rows of this format and length.
     pub fn supports(dtype: DType, width: usize) -> bool {
-        matches!(dtype, DType::F32 | DType::F16 | DType::Q8_0 | DType::Q4_0) && width.is_multiple_of(32)
+        Self::FORMATS.contains(&dtype) && width.is_multiple_of(32)
     }
 
     fn args(&self, tokens: usize) -> args::NewRows {
@@ -40,7 +42,6 @@ pub struct Attention {
     /// For each token, `cells / 64` words of `u64` (rounded up) with a bit for each cell that it sees.
     pub mask: Span,
     pub scale: f32,
-    pub cap: Option<f32>,
     /// One score for each head that takes part in the softmax and has no value.
     pub sinks: Option<Span>,
 }
@@ -116,7 +117,6 @@ impl Queue {
             shares: shares as u32,
             share_cells: cells.div_ceil(shares).next_multiple_of(THREADS) as u32,
             scale: attention.scale,
-            cap: attention.cap.unwrap_or(0.0),
         };
         self.launch(Kernel::Attend, [(tokens * group).div_ceil(QUERIES), kv_heads, shares], attend);
         let merge = args::MergeAttentionArgs {

@@ -3,23 +3,12 @@
 use super::args::{self, Kernel, at};
 use super::{DeviceMatrix, Input, blocks, warp_blocks};
 use crate::{Queue, Span};
-use hearth_cpu::Activation;
-
-/// How a neuron's value follows from its gate and up products.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Curve {
-    /// `activation(gate) * up`.
-    Plain(Activation),
-    /// `relu(gate) * relu(up)`.
-    DoubleRelu,
-    /// `g * sigmoid(1.702 g) * (clamp(up, -7, 7) + 1)`, where `g = min(gate, 7)`.
-    ClampedSwiglu,
-}
+use hearth_cpu::{Activation, Gating};
 
 /// Turns gate and up products into hidden values, for the `slots` neurons that the device holds of a layer's `width`.
 #[derive(Clone, Copy, Debug)]
 pub struct Firing {
-    pub curve: Curve,
+    pub gating: Gating,
     pub slots: usize,
     pub width: usize,
     /// Each slot's neuron as a `u32`; without it, slot and neuron are the same.
@@ -33,14 +22,14 @@ pub struct Firing {
 
 impl Firing {
     fn args(&self, tokens: usize) -> args::Firing {
-        let (curve, cutoff) = match self.curve {
-            Curve::Plain(Activation::Relu) | Curve::DoubleRelu => (args::CURVE_RELU, 0.0),
-            Curve::Plain(Activation::FatRelu(cutoff)) => (args::CURVE_RELU, cutoff),
-            Curve::Plain(Activation::ReluSquared) => (args::CURVE_SQUARED_RELU, 0.0),
-            Curve::Plain(Activation::Silu) => (args::CURVE_SILU, 0.0),
-            Curve::Plain(Activation::Gelu) => (args::CURVE_GELU, 0.0),
-            Curve::Plain(Activation::GeluErf) => (args::CURVE_GELU_ERF, 0.0),
-            Curve::ClampedSwiglu => (args::CURVE_CLAMPED, 0.0),
+        let (curve, cutoff) = match self.gating {
+            Gating::Plain(Activation::Relu) | Gating::DoubleRelu => (args::CURVE_RELU, 0.0),
+            Gating::Plain(Activation::FatRelu(cutoff)) => (args::CURVE_RELU, cutoff),
+            Gating::Plain(Activation::ReluSquared) => (args::CURVE_SQUARED_RELU, 0.0),
+            Gating::Plain(Activation::Silu) => (args::CURVE_SILU, 0.0),
+            Gating::Plain(Activation::Gelu) => (args::CURVE_GELU, 0.0),
+            Gating::Plain(Activation::GeluErf) => (args::CURVE_GELU_ERF, 0.0),
+            Gating::ClampedSwiglu => (args::CURVE_CLAMPED, 0.0),
         };
         args::Firing {
             neurons: at(self.neurons, self.slots),
@@ -52,7 +41,7 @@ impl Firing {
             threshold: self.selection.map_or(0.0, |(_, threshold)| threshold),
             curve: curve as u32,
             cutoff,
-            relu_up: (self.curve == Curve::DoubleRelu).into(),
+            relu_up: (self.gating == Gating::DoubleRelu).into(),
         }
     }
 }

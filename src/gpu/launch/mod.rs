@@ -12,7 +12,7 @@ mod vectors;
 
 pub use attention::{Attention, CacheRows};
 pub use columns::{ColumnTarget, DeviceColumns};
-pub use ffn::{Curve, Firing};
+pub use ffn::Firing;
 pub use products::{Ending, Target, partial_sum_bytes};
 pub use vectors::{Norm, Rotation, RowCopy};
 

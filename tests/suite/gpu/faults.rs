@@ -66,6 +66,28 @@ fn memory_that_runs_out_while_loading_gives_a_smaller_plan() {
     }
 }
 
+/// llama.cpp#15954. A round that kept anything would raise the peak above that of a single round.
+#[test]
+fn vram_comes_back_after_each_of_200_rounds_of_load_and_free() {
+    let body = || {
+        let model = given::<PathBuf>("MODEL");
+        for _ in 0..given("ROUNDS") {
+            let mut gpu = on_gpu();
+            assert!(gpu.placement().is_some() && decode(&mut gpu, 7).is_ok());
+            assert!(Context::new(gpu.model().clone(), ContextOptions { context: usize::MAX, ..options() }).is_err());
+            assert!(Model::load(Source::Path(&model.with_extension("cut")), LoadOptions::default()).is_err());
+        }
+    };
+    if in_child(body) {
+        return;
+    }
+    let (_folder, model, budget) = split_model(true);
+    let bytes = std::fs::read(&model).unwrap();
+    std::fs::write(model.with_extension("cut"), &bytes[..bytes.len() - 1]).unwrap();
+    let [one, all] = [1, 200].map(|rounds| Child::on("cuda").filling(&model, budget).with("ROUNDS", rounds).passes());
+    assert!(one["peak_bytes"] > budget / 2 && all["peak_bytes"] == one["peak_bytes"]);
+}
+
 #[test]
 fn the_self_test_finds_any_wrong_kernel() {
     let body = || {
@@ -77,8 +99,6 @@ fn the_self_test_finds_any_wrong_kernel() {
     }
     let (_folder, model, budget) = split_model(true);
     let mut kernels: Vec<_> = Check::all().iter().flat_map(|check| check.kernels.split(", ")).collect();
-    // Some lists end in a variant, such as "1 bit".
-    kernels.retain(|name| !name.starts_with(|first: char| first.is_ascii_digit()));
     kernels.sort_unstable();
     kernels.dedup();
     for (kernel, vendor) in kernels.into_iter().zip(VENDORS.into_iter().cycle()) {
@@ -119,6 +139,24 @@ fn a_refused_launch_fails_one_decode_and_loses_nothing() {
     let calls = (before["launch_calls"] + 1..=after["launch_calls"]).chain([start["launch_calls"] + 3]);
     for (nth, vendor) in calls.zip(VENDORS.into_iter().cycle()) {
         child(vendor, 8).with(FAULT, format!("launch:{nth}")).passes();
+    }
+}
+
+#[test]
+fn a_refused_launch_during_a_shift_empties_the_cache_rather_than_spoil_it() {
+    let body = || {
+        let mut gpu = on_gpu();
+        feed(&mut gpu, 0, &text(3), 3);
+        gpu.shift(0, 0..hearth::Pos::MAX, 5).unwrap();
+        if std::env::var_os(FAULT).is_some() {
+            assert!(decode(&mut gpu, 7).is_err() && gpu.next_position(0) == 0);
+            assert!(median_error(&[decode(&mut gpu, 7).unwrap()], &[decode(&mut on_cpu(), 7).unwrap()]) < 3e-3);
+        }
+    };
+    if !in_child(body) {
+        let (_folder, model, _) = split_model(true);
+        let child = || Child::on("cuda").filling(&model, 1 << 30);
+        child().with(FAULT, format!("launch:{}", child().passes()["launch_calls"] + 1)).passes();
     }
 }
 

@@ -14,7 +14,7 @@ fn every_kernel_matches_the_cpu_in_every_format() {
     let verify = || {
         let mut queue = queue();
         for check in Check::all() {
-            check.verify(&mut queue).unwrap_or_else(|error| panic!("{} on {}: {error}", check.kernels, check.format));
+            check.verify(&mut queue).unwrap_or_else(|error| panic!("{} on {}: {error}", check.kernels, check.input()));
         }
     };
     if !in_child(verify) {

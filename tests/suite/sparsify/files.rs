@@ -26,6 +26,13 @@ fn version_1_gives_the_logits_that_it_gave_at_any_thread_count() {
 }
 
 #[test]
+fn a_prompt_is_exact_even_if_its_last_token_has_a_step_to_itself() {
+    let (model, tokens) = (load(&fixture("sparsified/v1-thresholds.gguf")), crate::tiny::tokens(1, 17));
+    let logits = |step| feed(&mut context(&model, ContextOptions { step, ..Default::default() }), 0, &tokens, 17);
+    assert_close(&logits(16), &logits(32));
+}
+
+#[test]
 fn the_output_does_not_depend_on_the_number_of_threads() {
     let (_folder, input) = dense_twin(&shape(Arch::Llama, DType::Q8_0));
     for activation in ["silu", "relu"] {

@@ -94,7 +94,10 @@ impl Unit {
         if let Some(unit) = UNDER_TEST.get() {
             return unit;
         }
-        *CHOSEN.get_or_init(|| Self::of(Isa::chosen()))
+        CHOSEN.get().copied().unwrap_or_else(|| {
+            let unit = Self::of(Isa::chosen());
+            *hearth_base::sys::process::once(&CHOSEN, || unit)
+        })
     }
 
     fn of(isa: Isa) -> Self {

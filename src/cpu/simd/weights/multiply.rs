@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::ptr::null;
 
 /// Up to this many tokens, reading the weights takes longer than multiplying them.
-const FEW_TOKENS: usize = 8;
+pub const FEW_TOKENS: usize = 8;
 /// The columns of a panel, give or take a half: a multiple of every block length.
 const PANEL_COLS: usize = 512;
 const FLOAT_PANEL_COLS: usize = 256;

@@ -33,11 +33,11 @@ impl Terms {
     }
 
     /// Makes room for every token to need every row.
-    pub fn reserve(&mut self, rows: usize, tokens: usize) {
+    pub fn reserve(&mut self, rows: usize, tokens: usize) -> hearth_base::Result<()> {
         self.reset(std::iter::empty());
-        self.rows.reserve(rows);
-        self.terms.reserve(rows * tokens);
-        self.ends.reserve(tokens);
+        self.rows.try_reserve(rows)?;
+        self.terms.try_reserve(rows * tokens)?;
+        Ok(self.ends.try_reserve(tokens)?)
     }
 
     /// Adds a token, given as positions among the rows and their factors.

@@ -83,7 +83,7 @@ impl Cpu<'_> {
     /// The sum over the selected neurons, without the down bias.
     pub(in crate::exec) fn run_selected(&mut self, dst: Reg, src: Reg, ffn: &SparseFfn) -> Result<()> {
         match self.cold_store() {
-            Some(store) => self.run_cold_neurons(&mut store.lock(), dst, src, ffn),
+            Some(store) => self.run_cold_neurons(&mut *store.lock()?, dst, src, ffn),
             None => self.run_neurons(
                 dst,
                 src,
@@ -118,7 +118,7 @@ impl Cpu<'_> {
         let [out, input] = self.host.registers.many([dst, src]);
         let out = out.shape(input.count, input.width)?;
         let work =
-            kernels::sparse_ffn(self.team, &mut self.host.products, &job, input.values(), &self.host.selection, out);
+            kernels::sparse_ffn(self.team, &mut self.host.products, &job, input.values(), &self.host.selection, out)?;
         self.count(work);
         Ok(())
     }
@@ -157,7 +157,7 @@ impl Cpu<'_> {
         let (tokens, dense) = (input.count, self.work.neurons);
         let routes = std::mem::take(&mut self.host.routes);
         match self.cold_store() {
-            Some(store) => self.run_cold_experts(&mut store.lock(), dst, src, ffn, &routes)?,
+            Some(store) => self.run_cold_experts(&mut *store.lock()?, dst, src, ffn, &routes)?,
             None => {
                 for group in routes.chunk_by(|a, b| a.expert == b.expert) {
                     self.run_expert(src, &ffn.experts[group[0].expert], group)?;

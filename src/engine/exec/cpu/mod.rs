@@ -1,5 +1,6 @@
 //! The operations on the CPU.
 
+mod apart;
 mod cold;
 mod delta_net;
 mod ffn;
@@ -251,7 +252,7 @@ impl<'a> Ops<'a> for Cpu<'a> {
             reach: BIAS_REACH,
         });
         let (heads, scale, sinks) = (attention.heads, attention.scale, attention.sinks.as_deref());
-        let job = Attend { heads, scale, softcap: None, sinks, mask: &mask.bits, words: mask.words, bias };
+        let job = Attend { heads, scale, sinks, mask: &mask.bits, words: mask.words, bias };
         let (cache, out) = (&self.host.caches[attention.cache], out.shape(query.count, attention.output.weight.cols)?);
         kernels::attend(self.team, &mut self.host.attention, cache, &job, query.values(), out)
     }

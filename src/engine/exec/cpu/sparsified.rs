@@ -1,13 +1,12 @@
 //! Products that are stored by input, estimates, and the screened head, on the CPU.
 
 use super::Cpu;
-use crate::exec::{Observer, Ops, Reg};
+use crate::exec::{Ops, Reg};
 use crate::model::sparsified::{ByInput, Cheap, Estimate, Thresholded};
-use crate::model::spec::{Head, Linear};
+use crate::model::spec::Head;
 use hearth_base::Result;
 use hearth_base::quant::columns::Columns;
 use hearth_cpu::{self as kernels, ColumnProduct, ColumnWorkspace, Cuts, FfnWork, Shortlist};
-use std::sync::PoisonError;
 
 /// With fewer tokens than this, each reads only its own neurons' rows of a `down` matrix.
 const LEAST_BATCH: usize = 4;
@@ -20,46 +19,12 @@ pub struct Scratch {
 }
 
 impl Cpu<'_> {
-    /// Calls `report` if the context has an observer.
-    pub(super) fn observed(&self, report: impl FnOnce(&mut dyn Observer)) {
-        if let Some(observer) = &self.host.observer {
-            report(&mut *observer.lock().unwrap_or_else(PoisonError::into_inner));
-        }
-    }
-
-    /// Whether these products need [`project_apart`](Self::project_apart).
-    pub(super) fn is_special<'l>(&self, mut linears: impl Iterator<Item = &'l Linear>) -> bool {
-        self.host.observer.is_some() || linears.any(|linear| linear.thresholded.is_some())
-    }
-
-    /// The products without their scales and biases, where an observer watches or some are stored by input.
-    pub(super) fn project_apart(&mut self, src: Reg, targets: &[(&Linear, Reg)]) -> Result<()> {
-        let moved = |index: usize| Some((&**targets[index].0.thresholded.as_ref()?, targets[index].1));
-        let together = if self.host.observer.is_some() { 0 } else { targets.len() };
-        match (together, [0, 1, 2].map(|index| (index < together).then(|| moved(index)).flatten())) {
-            (2, [Some(a), Some(b), _]) => return self.multiply_thresholded(src, [a, b]),
-            (3, [Some(a), Some(b), Some(c)]) => return self.multiply_thresholded(src, [a, b, c]),
-            _ => {}
-        }
-        for (index, &(linear, dst)) in targets.iter().enumerate() {
-            let mut src = src;
-            if let Some(observer) = &self.host.observer {
-                let [copy, input] = self.host.registers.many([Reg::Observed, src]);
-                let rows = copy.shape(input.count, input.width)?;
-                rows.copy_from_slice(input.values());
-                observer.lock().unwrap_or_else(PoisonError::into_inner).input(self.team, &linear.weight, rows);
-                src = Reg::Observed;
-            }
-            match moved(index) {
-                Some(target) => self.multiply_thresholded(src, [target])?,
-                None => self.multiply(src, [(linear, dst)]),
-            }
-        }
-        Ok(())
-    }
-
-    fn multiply_thresholded<const N: usize>(&mut self, src: Reg, targets: [(&Thresholded, Reg); N]) -> Result<()> {
-        let generates = self.step.generates();
+    pub(super) fn multiply_thresholded<const N: usize>(
+        &mut self,
+        src: Reg,
+        targets: [(&Thresholded, Reg); N],
+    ) -> Result<()> {
+        let generates = self.step.generates;
         self.multiply_columns(
             src,
             targets.map(|(Thresholded { matrix, centres, limits, at_rest }, dst)| {
@@ -133,7 +98,7 @@ impl Cpu<'_> {
     /// From `src` to `Logits`, before any cap. A screen serves generation, unless an adapter changes the head.
     pub fn head(&mut self, src: Reg, head: &Head) -> Result<()> {
         let (linear, weights) = (&head.linear, head.linear.weight.matrix());
-        let is_screened = self.step.generates() && self.adapters.deltas(linear).next().is_none();
+        let is_screened = self.step.generates && self.adapters.deltas(linear).next().is_none();
         let Some(screen) = head.screen.as_ref().filter(|_| is_screened) else {
             return self.linear(src, &[(linear, Reg::Logits)]);
         };

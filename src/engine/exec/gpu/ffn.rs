@@ -5,19 +5,14 @@ use crate::exec::{Ops, Reg};
 use crate::model::Weight;
 use crate::model::spec::{DenseFfn, ExpertFfn, Gating, Predictor, SparseFfn};
 use hearth_base::Result;
-use hearth_gpu::{Curve, DeviceMatrix, Ending, FEW_TOKENS, Firing, RowCopy, Span, Target};
+use hearth_gpu::{DeviceMatrix, Ending, FEW_TOKENS, Firing, RowCopy, Span, Target};
 
 /// Only this many of a prompt's last tokens count towards the hot sets: they are the likeliest to resemble what follows.
 const OBSERVED_TOKENS: usize = 32;
 
 /// For a block whose neurons are all on the device, in order, with no predictor and no biases.
 pub(super) fn firing(gating: Gating, width: usize) -> Firing {
-    let curve = match gating {
-        Gating::Plain(activation) => Curve::Plain(activation),
-        Gating::DoubleRelu => Curve::DoubleRelu,
-        Gating::ClampedSwiglu => Curve::ClampedSwiglu,
-    };
-    Firing { curve, slots: width, width, neurons: None, selection: None, gate_bias: None, up_bias: None }
+    Firing { gating, slots: width, width, neurons: None, selection: None, gate_bias: None, up_bias: None }
 }
 
 impl Gpu<'_, '_> {

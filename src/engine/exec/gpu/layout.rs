@@ -133,6 +133,7 @@ impl Needs {
             kv_bytes: part.cache.map_or(0, kv_bytes) as u64,
             unit_bytes: part.units.unit_bytes() as u64,
             heat: part.units.guessed_heat(),
+            always_waits: part.has_cpu_step || part.has_router,
         };
         Footprint {
             layers: self.layers.iter().map(layer).collect(),

@@ -26,6 +26,7 @@ pub(super) struct Part {
     pub obstacle: Option<String>,
     /// A step in it has no kernel, and visits the CPU.
     pub has_cpu_step: bool,
+    pub has_router: bool,
 }
 
 /// The sizes that scratch space must allow for.
@@ -246,7 +247,7 @@ impl<'a> Ops<'a> for Probe<'a> {
         ffn.experts.iter().try_for_each(|expert| self.dense_ffn(Reg::ExpertOut, Reg::ExpertIn, expert))?;
         self.part.matrices.truncate(matrices);
         self.part.vectors.truncate(vectors);
-        self.part.units = Units::experts(ffn);
+        (self.part.units, self.part.has_router) = (Units::experts(ffn), true);
         self.widths.experts_used = self.widths.experts_used.max(ffn.used);
         Ok(())
     }

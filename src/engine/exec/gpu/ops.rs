@@ -169,7 +169,6 @@ impl<'a> Ops<'a> for Gpu<'_, 'a> {
             cells,
             mask,
             scale: attention.scale,
-            cap: None,
             sinks: self.vector(attention.sinks.as_ref()),
         };
         let (scratch, queue) = (self.at.scratch.partial, self.queue());

@@ -7,8 +7,9 @@ use super::{Accelerator, Workplace};
 use crate::exec::{Cpu, Ops, Reg};
 use crate::model::spec::{Head, Scope};
 use crate::model::{Vector, Weight, WeightId};
-use hearth_base::Result;
+use hearth_base::{Result, ensure};
 use hearth_gpu::{DeviceMatrix, FEW_TOKENS, Input, Queue, Rotation, Span, Target};
+use std::cell::Cell;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Rows {
@@ -55,11 +56,32 @@ pub struct Gpu<'g, 'a> {
     /// The registers that the two rounded activations were made from.
     rounded: [Option<Reg>; 2],
     is_finished: bool,
+    _only_step: OnlyStep,
+}
+
+thread_local!(static IN_STEP: Cell<bool> = const { Cell::new(false) });
+
+/// A second step on one thread, begun by a callback of the first, could wait for ever for the first one's [`Hold`].
+struct OnlyStep;
+
+impl OnlyStep {
+    fn begin() -> Result<Self> {
+        ensure!(!IN_STEP.replace(true), "a callback cannot decode on a GPU while another decode on one waits for it");
+        Ok(Self)
+    }
+}
+
+impl Drop for OnlyStep {
+    fn drop(&mut self) {
+        IN_STEP.set(false);
+    }
 }
 
 impl Accelerator {
     /// Takes a step over from the CPU, which has run the layers before [`first_layer`](Self::first_layer).
     pub fn begin<'g, 'a>(&'g mut self, cpu: &'g mut Cpu<'a>) -> Result<Gpu<'g, 'a>> {
+        hearth_gpu::check_process()?;
+        let only_step = OnlyStep::begin()?;
         let (at, resident) = (&mut self.workplace, &*self.resident);
         let has_layers = self.first_layer < resident.plan.hot.len();
         at.adapters.update(cpu.adapters(), &at.linears, at.step_tokens, &mut at.link.queue);
@@ -76,6 +98,7 @@ impl Accelerator {
             registers,
             rounded,
             is_finished: false,
+            _only_step: only_step,
         };
         gpu.expect_repeats(true);
         if has_layers {

@@ -7,7 +7,7 @@ use crate::model::{Model, Spec};
 use crate::placement::{self, Footprint, Plan, Policy, Rates};
 use hearth_base::settings::{self, ByteSize};
 use hearth_base::{During, Result, debug, ensure, info, warn};
-use hearth_gpu::{Card, Device, MAX_TOKENS, Survey, check, survey};
+use hearth_gpu::{Card, Device, MAX_TOKENS, Survey, check, check_process, survey};
 use std::sync::{Arc, PoisonError};
 
 /// Steps are shortened until scratch space takes no more than this part of the budget, down to [`SHORTEST_STEP`].
@@ -18,7 +18,7 @@ const ATTEMPTS: usize = 12;
 
 /// What a context asks for, beyond its [`Capacity`].
 pub struct Wishes {
-    /// Whether [`Capacity::step_tokens`] may be lowered, which changes no result.
+    /// Whether [`Capacity::step_tokens`] may be lowered, which changes no result of a causal model.
     pub may_shorten_steps: bool,
     /// The most bytes for experts; 0 leaves it to placement.
     pub expert_cache: u64,
@@ -100,6 +100,7 @@ struct Setup<'a> {
 
 impl Setup<'_> {
     fn attach(&mut self, card: &'static Card, budget: Option<u64>) -> Result<Option<Accelerator>> {
+        check_process()?;
         // Held throughout, so that contexts made at the same time upload one copy.
         let mut shared = self.model.on_device.lock().unwrap_or_else(PoisonError::into_inner);
         let mut device = None;
@@ -109,9 +110,7 @@ impl Setup<'_> {
             let is_whole = plan.uses_gpu() && plan.first_gpu_layer == resident.plan.first_gpu_layer;
             // Weights that no other context uses are placed afresh if they leave this one too little room.
             if is_whole || Arc::strong_count(&resident) > 2 {
-                self.report(card, &plan, &footprint, resident.device.budget());
-                let make = || Accelerator::new(resident.clone(), &plan, &self.needs, self.spec, &self.capacity);
-                return plan.uses_gpu().then(make).transpose();
+                return self.join(&resident, &footprint);
             }
             (device, *shared) = (Some(resident.device.clone()), None);
         }
@@ -119,6 +118,18 @@ impl Setup<'_> {
         let accelerator = self.place(&device)?;
         *shared = accelerator.as_ref().map(|accelerator| accelerator.resident.clone() as _);
         Ok(accelerator)
+    }
+
+    /// Uses weights that are already on the card, asking for less beside them after each failure.
+    fn join(&self, resident: &Arc<Resident>, footprint: &Footprint) -> Result<Option<Accelerator>> {
+        let device = &resident.device;
+        with_less(device, |room| {
+            let plan = resident.plan.share(footprint, room);
+            let make = || Accelerator::new(resident.clone(), &plan, &self.needs, self.spec, &self.capacity);
+            let made = plan.uses_gpu().then(make).transpose();
+            let report = |_: &_| self.report(device.card(), &plan, footprint, device.budget());
+            Ok((plan.context_bytes(footprint), made.inspect(report)))
+        })
     }
 
     fn fit_to(&mut self, budget: u64) -> Result<Footprint> {
@@ -142,23 +153,16 @@ impl Setup<'_> {
 
     /// Plans and uploads, asking for less after each failure.
     fn place(&mut self, device: &Arc<Device>) -> Result<Option<Accelerator>> {
-        let (mut budget, mut attempt) = (device.room(), 1);
-        loop {
+        with_less(device, |budget| {
             let footprint = self.fit_to(budget)?;
             let plan = self.plan(&footprint, budget);
             let upload = || {
                 let resident = Arc::new(Resident::upload(device, &self.needs, &footprint, plan.clone())?);
                 Accelerator::new(resident, &plan, &self.needs, self.spec, &self.capacity)
             };
-            match plan.uses_gpu().then(upload).transpose() {
-                Err(cause) if attempt < ATTEMPTS => {
-                    let wanted = plan.bytes(&footprint);
-                    (budget, attempt) = (wanted / 4 * 3, attempt + 1);
-                    warn!("cannot place {} on {}, so trying {}: {cause}", size(wanted), device.card(), size(budget));
-                }
-                outcome => return outcome.inspect(|_| self.report(device.card(), &plan, &footprint, budget)),
-            }
-        }
+            let made = plan.uses_gpu().then(upload).transpose();
+            Ok((plan.bytes(&footprint), made.inspect(|_| self.report(device.card(), &plan, &footprint, budget))))
+        })
     }
 
     fn report(&self, card: &Card, plan: &Plan, footprint: &Footprint, budget: u64) {
@@ -193,6 +197,21 @@ impl Setup<'_> {
             size(budget),
         );
     }
+}
+
+/// Gives `attempt` the device's room, and less after each failure. It returns the bytes that it wanted, and its outcome.
+fn with_less<T>(device: &Device, mut attempt: impl FnMut(u64) -> Result<(u64, Result<T>)>) -> Result<T> {
+    let mut room = device.room();
+    for _ in 1..ATTEMPTS {
+        match attempt(room)? {
+            (wanted, Err(cause)) => {
+                room = wanted / 4 * 3;
+                warn!("cannot place {} on {}, so trying {}: {cause}", size(wanted), device.card(), size(room));
+            }
+            (_, made) => return made,
+        }
+    }
+    attempt(room)?.1
 }
 
 fn open(card: &'static Card, budget: Option<u64>) -> Result<Arc<Device>> {

@@ -23,7 +23,7 @@ impl Gpu<'_, '_> {
 
     pub(super) fn project_thresholded(&mut self, dst: Reg, src: Reg, linear: &Linear, thresholded: &Thresholded) {
         let Thresholded { matrix, centres, limits, at_rest } = thresholded;
-        let cuts = self.cpu.step.generates().then(|| [centres, limits, at_rest].map(|vector| self.span(vector.id)));
+        let cuts = self.cpu.step.generates.then(|| [centres, limits, at_rest].map(|vector| self.span(vector.id)));
         let target = self.column_target(dst, src, matrix, self.span(matrix.codes.id));
         let bias = self.vector(linear.bias.as_ref());
         self.multiply_columns(src, ColumnTarget { cuts, bias, scale: linear.scale, ..target });

@@ -9,6 +9,8 @@ use hearth_base::{Result, bail, ensure, settings};
 use hearth_cpu::Activation;
 
 const MAX_EXPERTS: usize = 4096;
+/// An expert takes far more memory to describe than it need take of a file.
+const MAX_ALL_EXPERTS: usize = 1 << 17;
 
 pub fn ffn(r: &Reader<'_>, site: &Site, width: usize) -> Result<Ffn> {
     Ok(if r.files.magic == Magic::PowerInfer {
@@ -94,6 +96,8 @@ fn sparse(r: &Reader<'_>, site: &Site, width: usize) -> Result<SparseFfn> {
 fn experts(r: &Reader<'_>, site: &Site, width: usize) -> Result<ExpertFfn> {
     let (count, used) = (r.required("expert_count")?, r.required_at("expert_used_count", site.index)?);
     ensure!(used <= count && count <= MAX_EXPERTS, "cannot use {used} of {count} experts; the limit is {MAX_EXPERTS}");
+    let all = count * (site.layer + 1);
+    ensure!(all <= MAX_ALL_EXPERTS, "the layers have over {MAX_ALL_EXPERTS} experts in all, which is the limit");
     let stack = |name: &str, cols, rows| r.linears(&site.name(name), cols, rows, count);
     let downs = stack("ffn_down_exps", ANY, width)?;
     let neurons = downs[0].weight.cols;
@@ -134,7 +138,7 @@ fn experts(r: &Reader<'_>, site: &Site, width: usize) -> Result<ExpertFfn> {
         }
         Routing::Beside => {
             let weight = r.required_values(&site.name("ffn_gate_inp.scale"), &[width])?;
-            ffn.router_input = RouterInput::Normed(Norm { weight: Some(weight[..].into()), ..r.bare_norm(width) });
+            ffn.router_input = RouterInput::Normed(Norm { weight: Some(weight), ..r.bare_norm(width) });
             ffn.router.scale = 1.0 / (width as f32).sqrt();
             (ffn.input_norm, ffn.output_norm) = (norm("pre_ffw_norm_2")?, norm("post_ffw_norm_2")?);
             let output_norm = norm("post_ffw_norm_1")?;

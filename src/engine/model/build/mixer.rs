@@ -243,11 +243,14 @@ impl<'a> Mixers<'a> {
         ensure!((4..=BIAS_REACH).contains(&buckets), "{buckets} relative position buckets are not supported");
         let table = self.r.required_values(&format!("{name}.weight"), &[heads, buckets])?;
         let reach = BIAS_REACH as isize;
-        let by_distance: Vec<f32> = (0..heads)
-            .flat_map(|head| (-reach..=reach).map(move |ahead| bucket(ahead, buckets, site.encoder) * heads + head))
-            .map(|index| table[index])
-            .collect();
-        let bias = Some(Vector::from(&by_distance[..]));
+        let mut by_distance = Vec::new();
+        by_distance.try_reserve_exact(heads * (2 * BIAS_REACH + 1))?;
+        by_distance.extend(
+            (0..heads)
+                .flat_map(|head| (-reach..=reach).map(move |ahead| bucket(ahead, buckets, site.encoder) * heads + head))
+                .map(|index| table[index]),
+        );
+        let bias = Some(Vector::from(by_distance));
         if site.index == 0 {
             self.position_bias.clone_from(&bias);
         }
@@ -269,10 +272,12 @@ impl<'a> Mixers<'a> {
         };
         let [input, gate] = pair("attn_qkv_gate", ["attn_qkv", "attn_gate"], [channels, values])?;
         let [strength, mut decay] = pair("ssm_beta_alpha", ["ssm_beta", "ssm_alpha"], [value_heads; 2])?;
-        decay.bias = Some(r.required_values(&site.name("ssm_dt.bias"), &[value_heads])?[..].into());
+        decay.bias = Some(r.required_values(&site.name("ssm_dt.bias"), &[value_heads])?);
         let by_channel = r.required_values(&site.name("ssm_conv1d.weight"), &[ANY, channels])?;
         let taps = by_channel.len() / channels;
-        let by_tap: Vec<f32> = (0..taps).flat_map(|tap| by_channel[tap..].iter().step_by(taps).copied()).collect();
+        let mut by_tap = Vec::new();
+        by_tap.try_reserve_exact(by_channel.len())?;
+        by_tap.extend((0..taps).flat_map(|tap| by_channel[tap..].iter().step_by(taps)));
         Ok(DeltaNet {
             key_heads,
             value_heads,
@@ -281,8 +286,8 @@ impl<'a> Mixers<'a> {
             gate,
             strength,
             decay,
-            decay_rate: r.required_values(&site.name("ssm_a"), &[value_heads])?[..].into(),
-            taps: by_tap[..].into(),
+            decay_rate: r.required_values(&site.name("ssm_a"), &[value_heads])?,
+            taps: by_tap.into(),
             norm: r.norm(&site.name("ssm_norm"), head_dim)?,
             output: r.linear(&site.name("ssm_out"), values, width)?,
         })

@@ -37,6 +37,10 @@ pub fn spec(files: &Files) -> Result<(Spec, Vec<Weight>)> {
 
     let embedding = embedding(r, width, depth)?;
     let vocab_size = embedding.tokens.rows;
+    // OPT's files state the length of the whole table, although positions do not start at its first row.
+    let skipping = embedding.positions.as_ref().filter(|(_, first)| *first > 0);
+    let context_length =
+        skipping.map_or(context_length, |(table, first)| table.rows.saturating_sub(*first).clamp(1, context_length));
     let mut mixers = Mixers::new(r, width, depth)?;
     let (mut layers, mut stacks) = (Vec::new(), [None, None]);
     for (side, (prefix, depth)) in stack_depths.into_iter().enumerate().filter_map(|(side, stack)| Some((side, stack?)))
@@ -55,7 +59,7 @@ pub fn spec(files: &Files) -> Result<(Spec, Vec<Weight>)> {
 
     let classes = r.optional_linear("cls.output", width, ANY)?;
     let (projection, classes) = if arch.hybrid { (classes, None) } else { (None, classes) };
-    let hidden = r.optional_linear("cls", width, width)?;
+    let hidden = if arch.hybrid { None } else { r.optional_linear("cls", width, width)? };
     let classifier = Classifier { hidden, output: classes, softmax: decoder.is_some() };
     let spec = Spec {
         width,
@@ -81,10 +85,7 @@ pub fn spec(files: &Files) -> Result<(Spec, Vec<Weight>)> {
         ropes: mixers.ropes,
         widest: r.widest.get(),
     };
-    let is_draft = |name: &str| {
-        let block = name.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse().ok());
-        block.is_some_and(|block| (depth..blocks).contains(&block))
-    };
+    let is_draft = |name: &str| super::layer_of(name).is_some_and(|block| (depth..blocks).contains(&block));
     let adaptable = reader.finish(|name| is_draft(name) || SPARE_SUFFIXES.iter().any(|end| name.ends_with(end)))?;
     adaptable.iter().try_for_each(|weight| sparsified::check_movable(files, weight))?;
     Ok((spec, adaptable))
@@ -114,6 +115,7 @@ fn embedding(r: &Reader<'_>, width: usize, depth: usize) -> Result<Embedding> {
         _ => None,
     };
     let layer_inputs = r.size("embedding_length_per_layer_input")?.map(|share| -> Result<_> {
+        ensure!(r.arch.stacks == Stacks::Decoder, "a {} model cannot have inputs for each layer", r.arch.name);
         let mut projection = r.linear("per_layer_model_proj", width, share * depth)?;
         projection.scale /= (width as f32).sqrt();
         let table = r.weight("per_layer_token_embd", &[share * depth, tokens.rows])?;
@@ -125,7 +127,7 @@ fn embedding(r: &Reader<'_>, width: usize, depth: usize) -> Result<Embedding> {
         scale: if r.arch.scaled_embedding { (width as f32).sqrt() } else { 1.0 },
         positions,
         // Every token is of the first type.
-        offset: r.values("token_types.weight", &[width, ANY])?.map(|types| types[..width].into()),
+        offset: r.values("token_types.weight", &[width, ANY])?.map(|types| types.part(0..width)),
         norm: (r.arch.wiring == Wiring::PostNorm).then(|| r.norm("token_embd_norm", width)).transpose()?,
     })
 }

@@ -22,6 +22,8 @@ pub struct Reader<'a> {
     pub arch: &'static Architecture,
     pub eps: f32,
     pub widest: Cell<Widest>,
+    /// Zeros that stand for data which the file does not hold.
+    absent_values: Cell<usize>,
     used: RefCell<HashSet<&'a str>>,
     adaptable: RefCell<Vec<Weight>>,
 }
@@ -35,6 +37,7 @@ impl<'a> Reader<'a> {
             arch,
             eps: 0.0,
             widest: Cell::default(),
+            absent_values: Cell::default(),
             used: RefCell::default(),
             adaptable: RefCell::default(),
         };
@@ -135,29 +138,36 @@ impl<'a> Reader<'a> {
     }
 
     /// The values of the tensor with this full name; zeros where only a header was loaded.
-    pub fn values(&self, name: &str, shape: &[usize]) -> Result<Option<Vec<f32>>> {
+    pub fn values(&self, name: &str, shape: &[usize]) -> Result<Option<Vector>> {
         let (Some(_), Some(tensor)) = (self.tensor(name, shape)?, self.files.tensor(name)) else { return Ok(None) };
         let len = tensor.spec.elements();
         ensure!(len <= 1 << 24, "tensor {name} has {len} values, far too many for its role");
+        if tensor.data().is_none() {
+            self.absent_values.set(self.absent_values.get() + len);
+            ensure!(
+                self.absent_values.get() <= MAX_SIZE,
+                "the header lists over {MAX_SIZE} values in norms and biases"
+            );
+        }
         let mut values = try_filled(len, 0.0)?;
         if let Some(data) = tensor.data() {
             dequantize_row(tensor.spec.dtype, data, &mut values);
         }
-        Ok(Some(values))
+        Ok(Some(values.into()))
     }
 
-    pub fn required_values(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+    pub fn required_values(&self, name: &str, shape: &[usize]) -> Result<Vector> {
         self.values(name, shape)?.ok_or_else(|| err!("tensor {name} is missing"))
     }
 
     pub fn vector(&self, name: &str, len: usize) -> Result<Option<Vector>> {
-        Ok(self.values(name, &[len])?.map(|values| values[..].into()))
+        self.values(name, &[len])
     }
 
     pub fn norm(&self, name: &str, width: usize) -> Result<Norm> {
         let weight = self.required_values(&format!("{name}.weight"), &[width])?;
         let bias = self.vector(&format!("{name}.bias"), width)?;
-        Ok(Norm { weight: Some(weight[..].into()), bias, ..self.bare_norm(width) })
+        Ok(Norm { weight: Some(weight), bias, ..self.bare_norm(width) })
     }
 
     pub fn bare_norm(&self, width: usize) -> Norm {
@@ -175,7 +185,7 @@ impl<'a> Reader<'a> {
             thresholded: thresholded.clone(),
             weight: self.adaptable(stack.slice(index * rows..(index + 1) * rows)),
             scale: scales.as_ref().map_or(1.0, |scales| scales[index]),
-            bias: biases.as_ref().map(|biases| biases[index * rows..][..rows].into()),
+            bias: biases.as_ref().map(|biases| biases.part(index * rows..(index + 1) * rows)),
         };
         Ok((0..count).map(linear).collect())
     }
@@ -194,7 +204,7 @@ impl<'a> Reader<'a> {
         rows.map(|len| {
             let rows: Range<usize> = start..start + len;
             start = rows.end;
-            let bias = fused.bias.as_ref().map(|bias| bias[rows.clone()].into());
+            let bias = fused.bias.as_ref().map(|bias| bias.part(rows.clone()));
             let weight = self.adaptable(fused.weight.slice(rows));
             Linear { thresholded: sparsified::part_of(fused, &weight), weight, scale: fused.scale, bias }
         })

@@ -27,23 +27,21 @@ pub fn thresholded(r: &Reader<'_>, name: &str, weight: &Weight) -> Result<Option
     if !has_thresholds(r.files, name) {
         return Ok(None);
     }
-    ensure!(name.contains("blk.") && !name.ends_with("_exps"), "tensor {name}.weight cannot have thresholds");
+    let is_fixed =
+        ["_exps", ".inp_gate", ".proj", ".cross_attn_k", ".cross_attn_v"].iter().any(|end| name.ends_with(end));
+    ensure!(name.contains("blk.") && !is_fixed, "tensor {name}.weight cannot have thresholds");
     let cuts = r.required_values(&format!("{name}.cuts"), &[weight.cols, 2])?;
-    let (centres, limits) = cuts.split_at(weight.cols);
-    let at_rest = r.required_values(&format!("{name}.at_rest"), &[weight.rows])?[..].into();
-    Ok(Some(Arc::new(Thresholded {
-        matrix: ByInput::within(weight),
-        centres: centres.into(),
-        limits: limits.into(),
-        at_rest,
-    })))
+    let (centres, limits) = (cuts.part(0..weight.cols), cuts.part(weight.cols..cuts.len()));
+    let at_rest = r.required_values(&format!("{name}.at_rest"), &[weight.rows])?;
+    Ok(Some(Arc::new(Thresholded { matrix: ByInput::within(weight), centres, limits, at_rest })))
 }
 
 /// The same for one of the matrices in a fused tensor, each of which is stored by input on its own.
 pub fn part_of(fused: &Linear, part: &Weight) -> Option<Arc<Thresholded>> {
     let Thresholded { centres, limits, at_rest, .. } = &**fused.thresholded.as_ref()?;
-    let at_rest = at_rest[part.first_row - fused.weight.first_row..][..part.rows].into();
-    let (centres, limits) = (centres[..].into(), limits[..].into());
+    let first = part.first_row - fused.weight.first_row;
+    let at_rest = at_rest.part(first..first + part.rows);
+    let [centres, limits] = [centres, limits].map(|all| all.part(0..all.len()));
     Some(Arc::new(Thresholded { matrix: ByInput::within(part), centres, limits, at_rest }))
 }
 
@@ -86,7 +84,7 @@ pub fn screen(r: &Reader<'_>, head: &Weight) -> Result<Option<Screen>> {
         let shortlist = r.files.metadata.int::<usize>(SHORTLIST_KEY)?.filter(|&count| count > 0);
         let shortlist = shortlist.ok_or_else(|| err!("key {SHORTLIST_KEY} is missing or zero"))?;
         let frame = r.required_values("output_screen.frame", &[head.cols, 2])?;
-        Ok(Screen { means: frame[..head.cols].into(), gains: frame[head.cols..].into(), estimate, shortlist })
+        Ok(Screen { means: frame.part(0..head.cols), gains: frame.part(head.cols..frame.len()), estimate, shortlist })
     };
     estimate(r, "output_screen", head.cols, head.rows, head.rows.next_multiple_of(STRIP))?.map(screen).transpose()
 }

@@ -12,9 +12,10 @@ use super::{Files, Spec, Weight};
 use hearth_base::settings::{self, ByteSize};
 use hearth_base::sys::container_memory_limit;
 use hearth_base::sys::disk::{Disk, DiskFile};
-use hearth_base::{Result, debug, info, warn};
+use hearth_base::sys::process::Turns;
+use hearth_base::{Result, debug, err, info, warn};
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, MutexGuard};
 
 /// What a container keeps for the host program, at the least.
 const HOST_MARGIN: u64 = 256 << 20;
@@ -82,22 +83,22 @@ pub struct Caches {
     leased: u64,
 }
 
-pub struct ColdStore(Mutex<Caches>);
+pub struct ColdStore(Turns<Caches>);
 
 impl ColdStore {
     pub(super) fn new(spec: &Spec, files: &Files, division: &Division) -> Result<Self> {
         let source = Source { files: files.disk_files()?, disk: Disk::default(), bytes_read: 0 };
         let (neurons, experts) = (NeuronCache::new(spec, files)?, ExpertCache::new(spec, files)?);
-        Ok(Self(Mutex::new(Caches { source, neurons, experts, spare: division.spare, leased: 0 })))
+        Ok(Self(Turns::new(Caches { source, neurons, experts, spare: division.spare, leased: 0 })))
     }
 
-    pub fn lock(&self) -> MutexGuard<'_, Caches> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn lock(&self) -> Result<MutexGuard<'_, Caches>> {
+        self.0.lock().ok_or_else(|| err!("another thread was reading the model from disk at the fork; load it again"))
     }
 
     /// Bytes read from disk since the model was loaded.
-    pub fn bytes_read(&self) -> u64 {
-        self.lock().source.bytes_read
+    pub fn bytes_read(&self) -> Option<u64> {
+        Some(self.0.lock()?.source.bytes_read)
     }
 
     /// An empty share of the budget, for a new context.
@@ -118,19 +119,25 @@ impl Lease {
         if bytes <= self.bytes {
             return Ok(());
         }
-        let mut caches = self.store.lock();
+        let mut caches = self.store.lock()?;
+        // Only Linux resizes a cache without copying it, so elsewhere that must be rare.
+        let bytes = if cfg!(target_os = "linux") { bytes } else { bytes.next_multiple_of((caches.spare / 16).max(1)) };
         caches.leased += bytes - std::mem::replace(&mut self.bytes, bytes);
         let working = caches.neurons.working_bytes() + caches.experts.working_bytes();
         let room = caches.spare.saturating_sub(caches.leased.saturating_add(working));
         let share = (room as f64 / (caches.neurons.cold_bytes() + caches.experts.cold_bytes()) as f64).min(1.0);
-        debug!("{:.0}% of the cold weights fit in RAM", 100.0 * share);
         caches.neurons.resize(share)?;
-        caches.experts.resize(share)
+        caches.experts.resize(share)?;
+        drop(caches);
+        debug!("{:.0}% of the cold weights fit in RAM", 100.0 * share);
+        Ok(())
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.store.lock().leased -= self.bytes;
+        if let Ok(mut caches) = self.store.lock() {
+            caches.leased -= self.bytes;
+        }
     }
 }

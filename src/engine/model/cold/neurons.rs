@@ -139,7 +139,7 @@ impl NeuronCache {
     /// Starts from a profile of each layer's neurons.
     pub fn expect(&mut self, heat: &[Vec<f32>]) {
         for (shelves, heat) in self.layers.iter_mut().zip(heat) {
-            shelves.iter_mut().flatten().for_each(|shelf| shelf.slots.expect(0, heat));
+            shelves.iter_mut().flatten().for_each(|shelf| shelf.slots.expect(heat));
         }
     }
 

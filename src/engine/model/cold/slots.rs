@@ -50,8 +50,8 @@ impl Slots {
     }
 
     /// Starts from a profile: the share of tokens that use each unit.
-    pub fn expect(&mut self, first_unit: usize, shares: &[f32]) {
-        for (uses, share) in self.uses[first_unit..].iter_mut().zip(shares) {
+    pub fn expect(&mut self, shares: &[f32]) {
+        for (uses, share) in self.uses.iter_mut().zip(shares) {
             *uses = uses.max(share * self.half_life as f32 / 4.0);
         }
     }
