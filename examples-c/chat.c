@@ -4,6 +4,8 @@
  */
 #include "example.h"
 
+#include <ctype.h>
+
 enum { MAX_TURNS = 64, MAX_TURN_BYTES = 8192 };
 
 static char texts[MAX_TURNS][MAX_TURN_BYTES];
@@ -18,6 +20,15 @@ static size_t format_turns(const struct llama_model *model, int count) {
     require(length >= 0 && length < capacity, "apply the chat template");
     transcript[length] = '\0';
     return length;
+}
+
+/* Some templates trim a turn. Doing so first means that every template repeats it as it is. */
+static void trim(char *text) {
+    size_t start = 0, end = strlen(text);
+    while (start < end && isspace((unsigned char)text[start])) start++;
+    while (start < end && isspace((unsigned char)text[end - 1])) end--;
+    memmove(text, text + start, end - start);
+    text[end - start] = '\0';
 }
 
 int main(int argc, char **argv) {
@@ -59,6 +70,7 @@ int main(int argc, char **argv) {
             decode(context, batch);
         }
         puts("");
+        trim(answer);
         cached = length + strlen(answer);
     }
 

@@ -684,7 +684,7 @@ struct llama_batch llama_batch_init(int32_t n_tokens,
                                     int32_t embd,
                                     int32_t n_seq_max);
 
-// Frees a batch from `llama_batch_init`.
+// Frees a batch from `llama_batch_init`. Unlike upstream, it leaves alone one from `llama_batch_get_one`.
 void llama_batch_free(struct llama_batch batch);
 
 // Adds the batch to its sequences and computes its outputs. Returns 0 on success; 1 if the cache has no room and -1
@@ -941,8 +941,10 @@ size_t llama_state_seq_load_file(struct llama_context *ctx,
                                  size_t *n_token_count_out);
 
 // Sends all log lines to `log_callback`, after which nothing is written to stderr. NULL restores
-// the default. The callback may be called on any thread.
-void llama_log_set(ggml_log_callback log_callback, void *user_data);
+// the default. The callback may be called on any thread, and what its own calls would log is dropped.
+// Calls that other threads have already begun may still use the previous callback and data.
+void llama_log_set(ggml_log_callback log_callback,
+                   void *user_data);
 
 // Gets the current log callback, which is never NULL, and its user data.
 void llama_log_get(ggml_log_callback *log_callback, void **user_data);

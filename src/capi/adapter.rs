@@ -6,10 +6,11 @@
 use std::collections::BTreeMap;
 use std::ffi::c_char;
 use std::ptr::{null, null_mut};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use hearth::{Lora, Model, Source};
+use hearth_base::sys::process::Global;
 use hearth_base::{Result, ensure, err};
 
 use crate::context::{llama_context, with_context};
@@ -21,17 +22,16 @@ use crate::{args, guard};
 /// A LoRA adapter for one model.
 pub struct llama_adapter_lora;
 
-fn live() -> MutexGuard<'static, BTreeMap<usize, Arc<Lora>>> {
-    static LIVE: Mutex<BTreeMap<usize, Arc<Lora>>> = Mutex::new(BTreeMap::new());
-    LIVE.lock().unwrap_or_else(PoisonError::into_inner)
-}
+static LIVE: Global<BTreeMap<usize, Arc<Lora>>> = Global::new(BTreeMap::new());
 
 fn find(adapter: *const llama_adapter_lora) -> Result<Arc<Lora>> {
-    live().get(&adapter.addr()).cloned().ok_or_else(|| err!("the adapter is NULL or has been freed"))
+    LIVE.lock().get(&adapter.addr()).cloned().ok_or_else(|| err!("the adapter is NULL or has been freed"))
 }
 
 pub(crate) fn release_all_of(model: &Arc<Model>) {
-    live().retain(|_, lora| !lora.belongs_to(model));
+    // They are freed after the lock is released.
+    let gone: Vec<_> = LIVE.lock().extract_if(.., |_, lora| lora.belongs_to(model)).collect();
+    drop(gone);
 }
 
 /// Loads an adapter and gives it a handle.
@@ -40,7 +40,7 @@ pub fn load(model: &llama_model, source: Source<'_>) -> Result<*mut llama_adapte
     static NEXT: AtomicUsize = AtomicUsize::new(1 << 16);
     let lora = Lora::load(&model.inner, source)?;
     let number = NEXT.fetch_add(16, Ordering::Relaxed);
-    live().insert(number, lora);
+    LIVE.lock().insert(number, lora);
     Ok(std::ptr::without_provenance_mut(number))
 }
 
@@ -62,7 +62,8 @@ pub unsafe extern "C" fn llama_adapter_lora_init(
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_adapter_lora_free(adapter: *mut llama_adapter_lora) {
     guard("llama_adapter_lora_free", (), || {
-        live().remove(&adapter.addr());
+        let gone = LIVE.lock().remove(&adapter.addr());
+        drop(gone);
         Ok(())
     })
 }

@@ -8,13 +8,11 @@ use std::io::{Seek, SeekFrom};
 use std::path::PathBuf;
 
 use hearth::{DType, MAX_SEQUENCES, Source};
+use hearth_base::gguf::MAX_NAME_BYTES;
 use hearth_base::{During, Result, ensure, err};
 
 use crate::enums::ggml_type;
 use crate::types::llama_seq_id;
-
-/// Names, keys and paths are copied and quoted freely, so their length is bounded. GGUF's keys have the same limit.
-const MAX_NAME_BYTES: usize = 65_535;
 
 pub unsafe fn reference<'a, T>(pointer: *const T, name: &str) -> Result<&'a T> {
     // SAFETY: the pointer is NULL or points to a live value.
@@ -78,7 +76,7 @@ pub unsafe fn c_str<'a>(pointer: *const c_char, name: &str) -> Result<&'a CStr> 
     Ok(unsafe { CStr::from_ptr(pointer) })
 }
 
-/// A string that names something.
+/// A string that names something. Names are copied and quoted freely, so their length is bounded.
 pub unsafe fn short_str<'a>(pointer: *const c_char, name: &str) -> Result<&'a CStr> {
     // SAFETY: the caller's contract.
     let text = unsafe { c_str(pointer, name) }?;
@@ -106,8 +104,16 @@ pub unsafe fn path(pointer: *const c_char, name: &str) -> Result<PathBuf> {
 /// Runs `read` on the file behind a C stream, from the stream's position on.
 pub unsafe fn with_stream<T>(stream: *mut libc::FILE, read: impl FnOnce(Source<'_>) -> Result<T>) -> Result<T> {
     ensure!(!stream.is_null(), "file is NULL");
+    #[cfg(unix)]
+    use libc::ftell;
+    // Its `long` has 32 bits.
+    #[cfg(windows)]
+    unsafe extern "C" {
+        #[link_name = "_ftelli64"]
+        fn ftell(stream: *mut libc::FILE) -> i64;
+    }
     // SAFETY: the stream is open.
-    let (descriptor, position) = unsafe { (libc::fileno(stream), libc::ftell(stream)) };
+    let (descriptor, position) = unsafe { (libc::fileno(stream), ftell(stream)) };
     ensure!(descriptor >= 0 && position >= 0, "the stream is not a regular file");
     #[cfg(unix)]
     // SAFETY: the descriptor stays open while it is duplicated.

@@ -4,6 +4,7 @@ use std::ffi::{CString, c_char};
 use std::sync::OnceLock;
 
 use hearth::Isa;
+use hearth_base::sys::process::once;
 use hearth_base::{Error, VERSION, warn};
 
 use crate::enums::{GGML_NUMA_STRATEGY_DISABLED, ggml_numa_strategy};
@@ -47,7 +48,7 @@ pub extern "C" fn llama_time_us() -> i64 {
     #[cfg(not(unix))]
     let elapsed = {
         static ORIGIN: OnceLock<std::time::Instant> = OnceLock::new();
-        ORIGIN.get_or_init(std::time::Instant::now).elapsed()
+        once(&ORIGIN, std::time::Instant::now).elapsed()
     };
     elapsed.as_micros() as i64
 }
@@ -61,7 +62,7 @@ pub extern "C" fn llama_max_devices() -> usize {
 /// The largest `llama_context_params.n_seq_max`.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_max_parallel_sequences() -> usize {
-    256
+    hearth::MAX_SEQUENCES
 }
 
 /// The most entries in `llama_model_params.tensor_buft_overrides`.
@@ -101,6 +102,6 @@ pub extern "C" fn llama_print_system_info() -> *const c_char {
     guard("llama_print_system_info", c"Hearth".as_ptr(), || {
         let line =
             CString::new(format!("Hearth {VERSION} | CPU kernels: {} | ", Isa::chosen().name())).map_err(Error::new)?;
-        Ok(LINE.get_or_init(|| line).as_ptr())
+        Ok(once(&LINE, || line).as_ptr())
     })
 }

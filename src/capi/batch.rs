@@ -175,18 +175,26 @@ pub extern "C" fn llama_batch_init(n_tokens: i32, embd: i32, n_seq_max: i32) -> 
         let (tokens, width) = (args::count(n_tokens, "n_tokens")?, args::count(embd, "embd")?);
         let sequences = args::count(n_seq_max, "n_seq_max")?;
         // Each token's list is an allocation of its own, so a wild count would fill memory before any of them failed.
-        let fits = tokens <= 1 << 25 && tokens.saturating_mul(sequences) <= 1 << 30;
+        let fits = tokens <= hearth::MAX_CONTEXT && tokens.saturating_mul(sequences) <= 1 << 30;
         ensure!(fits, "a batch cannot hold {tokens} tokens in {sequences} sequences each");
         let mut batch = llama_batch::EMPTY;
         // SAFETY: the batch holds only arrays that `allocate` made.
-        batch.allocate(tokens, width, sequences).inspect_err(|_| unsafe { llama_batch_free(batch) })?;
+        batch.allocate(tokens, width, sequences).inspect_err(|_| unsafe { release(batch) })?;
         Ok(batch)
     })
 }
 
-/// Frees a batch from `llama_batch_init`.
+/// Frees a batch from `llama_batch_init`. Unlike upstream, it leaves alone one from `llama_batch_get_one`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_batch_free(batch: llama_batch) {
+    let borrows = batch.pos.is_null() && batch.n_seq_id.is_null() && batch.seq_id.is_null() && batch.logits.is_null();
+    if !borrows {
+        // SAFETY: the caller's contract.
+        unsafe { release(batch) }
+    }
+}
+
+unsafe fn release(batch: llama_batch) {
     let llama_batch { token, embd, pos, n_seq_id, seq_id, logits, .. } = batch;
     // SAFETY: every pointer is NULL or from the C allocator, and the lists end at a NULL one.
     unsafe {

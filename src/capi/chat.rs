@@ -2,7 +2,7 @@
 
 use std::ffi::c_char;
 
-use hearth_base::err;
+use hearth_base::ensure;
 use hearth_text::chat::{self, Message};
 
 use crate::{args, guard};
@@ -33,9 +33,14 @@ pub unsafe extern "C" fn llama_chat_apply_template(
         let chat = args::slice(chat, n_msg, "chat")?;
         let mut messages = Vec::new();
         messages.try_reserve_exact(chat.len())?;
+        let mut bytes = 0;
         for message in chat {
             let role = args::c_str(message.role, "a message's role")?.to_bytes();
-            messages.push(Message { role, content: args::c_str(message.content, "a message's content")?.to_bytes() });
+            let content = args::c_str(message.content, "a message's content")?.to_bytes();
+            // Messages may share their text, so together they can be far larger than the caller's memory.
+            bytes += role.len() + content.len();
+            ensure!(i32::try_from(bytes).is_ok(), "the messages are longer than 2 GiB");
+            messages.push(Message { role, content });
         }
         let text = chat::apply(template.to_bytes(), &messages, add_ass)?;
 
@@ -43,7 +48,7 @@ pub unsafe extern "C" fn llama_chat_apply_template(
         let (start, rest) = args::slice_mut(buf.cast::<u8>(), capacity, "buf")?.split_at_mut(capacity.min(text.len()));
         start.copy_from_slice(&text[..start.len()]);
         rest.fill(0);
-        text.len().try_into().map_err(|_| err!("the text is longer than 2 GiB"))
+        Ok(text.len() as i32)
     })
 }
 

@@ -1,12 +1,13 @@
 //! The boundary: errors and panics become one log line and a failure value.
 
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::{Mutex, Once, PoisonError};
+use std::sync::OnceLock;
 
+use hearth_base::sys::process::{Global, once};
 use hearth_base::{Result, error};
 
 /// Where the latest panic began, which may be on a pool thread.
-static PANIC_SITE: Mutex<String> = Mutex::new(String::new());
+static PANIC_SITE: Global<String> = Global::new(String::new());
 
 /// Runs the body of the export `function`. If it fails or panics, logs why and returns `failure`.
 ///
@@ -19,7 +20,7 @@ pub fn guard<T>(function: &str, failure: T, body: impl FnOnce() -> Result<T>) ->
         Err(payload) => {
             let text = payload.downcast_ref::<String>().map(String::as_str);
             let text = text.or_else(|| payload.downcast_ref::<&str>().copied()).unwrap_or("panic");
-            let site = PANIC_SITE.lock().unwrap_or_else(PoisonError::into_inner).clone();
+            let site = PANIC_SITE.lock().clone();
             error!("{function}: internal error at {site}: {}", text.replace('\n', " "));
         }
     }
@@ -35,22 +36,22 @@ pub fn unsupported<T>(function: &str, feature: &str, failure: T) -> T {
 /// The default hook writes to stderr, past the host's log callback. The library has its own copy of
 /// the standard library, so this does not touch the hook of a host written in Rust.
 fn silence_panics() {
-    static INSTALLED: Once = Once::new();
+    static INSTALLED: OnceLock<()> = OnceLock::new();
     // Unit tests share their process with the harness, which reports failures through the hook.
     if cfg!(test) {
         return;
     }
-    INSTALLED.call_once(|| {
+    once(&INSTALLED, || {
         panic::set_hook(Box::new(|panic| {
             let site = panic.location().map(ToString::to_string).unwrap_or_default();
-            *PANIC_SITE.lock().unwrap_or_else(PoisonError::into_inner) = site;
+            *PANIC_SITE.lock() = site;
         }));
     });
 }
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
+    use std::sync::{Arc, Mutex};
 
     use hearth_base::{err, log};
 

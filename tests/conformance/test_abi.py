@@ -1,18 +1,26 @@
 """Our libraries and headers against upstream's: symbols, struct layouts, defaults, enums and prototypes."""
 
 import re
+import resource
 import subprocess
 
 import peers
 import pytest
-from libraries import Library, compile_program
+from libraries import TIMEOUT, Library, compile_program
 
 OUR_HEADERS = [f"-I{peers.STAGE / 'include'}"]
 CRATES = {"1.0": "v1", "b9222": "b9222"}
 
 
+def capped():
+    """Limits a child to 60 s of CPU and 1 GiB."""
+    resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+    resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
+
+
 def output(*command, stdin=None):
-    return subprocess.run(command, input=stdin, text=True, capture_output=True, check=True).stdout
+    options = {"text": True, "capture_output": True, "preexec_fn": capped, "timeout": TIMEOUT}
+    return subprocess.run(command, input=stdin, check=True, **options).stdout
 
 
 def exports(library):
@@ -82,7 +90,7 @@ def test_every_default_is_upstreams(abi, tmp_path):
     report = program(tmp_path, statements, *linked_to(theirs))
     expected = theirs.run(report)[0].split("\n")
     assert len(expected) > 60
-    assert Library(abi, ours=True).run(report)[0].split("\n") == expected
+    assert Library(abi, ours=True).run(report, preexec_fn=capped)[0].split("\n") == expected
 
 
 def test_b9222_structs_have_upstreams_sizes_and_offsets(tmp_path):

@@ -31,7 +31,7 @@ case $platform in
 no-avx)
     $cargo build --workspace --all-targets --locked
     cp "$targets/debug/libllama.so" "$work/libllama.so.1" && ln -sf libllama.so.1 "$work/libllama.so"
-    cc=cc run="timeout 900 qemu-x86_64 -cpu qemu64"
+    cc=cc run="timeout 900 prlimit --as=2147483648 qemu-x86_64 -cpu qemu64"
     c_programs scalar
     ;;
 aarch64)

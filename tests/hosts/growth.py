@@ -54,6 +54,12 @@ def keys(host, size):
     return lambda: host.vocab(path)
 
 
+def listing(host, size):
+    path = write_gguf({f"key.{index}": index for index in range(size)} | {"tokenizer.ggml.model": "no_vocab"})
+    model, room = host.model(path, vocab_only=True), c.create_string_buffer(16)
+    return lambda: sum(host.model_meta_key_by_index(model, index, room, len(room)) for index in range(size))
+
+
 def vocabulary(host, size):
     tokens = [f"▁{index:x}" for index in range(size)]
     path = write_gguf({"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": tokens})
@@ -134,6 +140,7 @@ CASES = [
         for name in ["spm", "llama3", "wordpiece"]
     ),
     ("Load metadata", "keys", 10_000, keys),
+    ("List metadata", "keys", 10_000, listing),
     ("Load a vocabulary", "tokens", 262_144, vocabulary),
     ("Load a model and decode", "layers", 100, layers),
     ("Parse a grammar", "rules", 10_000, grammar(rules)),

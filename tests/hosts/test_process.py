@@ -12,7 +12,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from host import FAILED, MIB, SPARSE_MODEL, array, cap_memory, on_threads, sample
+from host import FAILED, MIB, SAMPLES, SPARSE_MODEL, array, cap_memory, on_threads, sample
 
 
 def test_freeing_in_any_order(host):
@@ -60,21 +60,119 @@ def test_a_fork_while_another_thread_decodes(host):
     pause = c.CFUNCTYPE(c.c_bool, c.c_void_p)(lambda _: inside.set() or not forked.wait())
     host.set_abort_callback(context, pause, None)
 
+    def child():
+        host.refused(host.feed(context, [1]), -1, "fork")
+        host.generate(host.context(model, threads=2))
+
     def fork():
         inside.wait()
-        child = os.fork()
-        if child == 0:
-            try:
-                signal.alarm(30)
-                host.refused(host.feed(context, [1]), -1, "fork")
-                host.generate(host.context(model, threads=2))
-                os._exit(0)
-            finally:
-                os._exit(1)
+        status = in_child(child)
         forked.set()
-        return os.waitpid(child, 0)[1]
+        return status
 
     assert on_threads(lambda: host.feed(context, [1, 2]), fork) == [0, 0]
+
+
+def in_child(work):
+    """Forks, and returns the status of a child that runs `work`."""
+    child = os.fork()
+    if child == 0:
+        try:
+            signal.alarm(30)
+            work()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return os.waitpid(child, 0)[1]
+
+
+def test_forks_while_another_thread_takes_every_shared_lock(host):
+    """The default log, the settings, adapters, chains, new threads, and a vocabulary's first use."""
+    model, done = host.model(), threading.Event()
+    host.log_set(None, None)
+    shown = os.dup(2)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+    def use_everything(vocab):
+        host.n_ctx(None)
+        host.export("hearth_setting_set")(b"HEARTH_REBALANCE", None)
+        host.adapter_lora_free(host.adapter_lora_init(model, bytes(sample("lora"))))
+        host.sampler_free(host.chain(host.sampler_init_greedy()))
+        context = host.context(model, threads=2)
+        assert host.feed(context, [1, 2]) == 0 and host.tokens(vocab, b"abab")
+        host.free(context)
+
+    vocab = host.vocab(SAMPLES / "vocabularies/gpt-2.gguf")
+
+    def keep_busy():
+        while not done.is_set():
+            use_everything(vocab)
+
+    def fork_often():
+        statuses = [in_child(lambda: use_everything(vocab)) for _ in range(60)]
+        done.set()
+        return statuses
+
+    statuses = on_threads(keep_busy, fork_often)[1]
+    os.dup2(shown, 2)
+    host.log_set(host.sink, None)
+    assert statuses == [0] * 60
+
+
+def test_forks_while_another_thread_streams_from_disk(host):
+    """A child whose copy of the cache was in use is told so, and can load the model again."""
+    setting, done = host.export("hearth_setting_set"), threading.Event()
+    assert setting(b"HEARTH_RAM_BUDGET", b"1800K")
+    model = host.model(SPARSE_MODEL)
+    idle, busy = host.context(model), host.context(model)
+
+    def child():
+        if status := host.feed(idle, [1]):
+            host.refused(status, -3, "fork")
+        host.free(idle)
+        host.generate(host.context(host.model(SPARSE_MODEL)), 1)
+
+    def keep_busy():
+        while not done.is_set():
+            host.generate(busy)
+
+    def fork_often():
+        statuses = [in_child(child) for _ in range(30)]
+        done.set()
+        return statuses
+
+    assert on_threads(keep_busy, fork_often)[1] == [0] * 30
+    assert setting(b"HEARTH_RAM_BUDGET", None)
+
+
+def test_a_log_callback_that_calls_back(host):
+    """Each line makes it fail a call, which logs; and it asks for what a warning is still deciding."""
+    assert host.export("hearth_setting_set")(b"HEARTH_ISA", b"nope")
+    lines = []
+    sink = type(host.sink)(lambda _, text, __: lines.append((text, host.n_ctx(None), host.print_system_info())))
+    host.log_set(sink, None)
+    host.print_system_info()
+    host.n_ctx(None)
+    host.log_set(host.sink, None)
+    assert [b"nope" in lines[0][0], b"NULL" in lines[1][0], len(lines)] == [True, True, 2]
+
+
+def test_freeing_what_is_borrowed_or_shared(host):
+    tokens = array([1, 2, 3])
+    host.batch_free(host.batch_get_one(tokens, 3))
+    assert list(tokens) == [1, 2, 3]
+
+    frees = []
+    free = c.CFUNCTYPE(None, c.c_void_p)(frees.append)
+    # The sixth callback of a llama_sampler_i.
+    table = array([None] * 5 + [c.cast(free, c.c_void_p)] + [None] * 10, c.c_void_p)
+    own = host.sampler_init(table, None)
+    first, second = host.chain(own, own), host.chain(own)
+    host.refused(host.sampler_free(own), None, "belongs to a chain")
+    host.sampler_free(first)
+    assert frees == []
+    host.sampler_free(second)
+    assert frees == [own]
 
 
 def test_everything_on_a_small_stack(host):
@@ -82,6 +180,12 @@ def test_everything_on_a_small_stack(host):
 
     def work():
         assert host.model_quantize(bytes(SPARSE_MODEL), b"q8.gguf", c.byref(host.params("model_quantize"))) == 0
+        for depth, result in [(8, 0), (100, 1)]:
+            overrides = (host.abi.ctype("llama_model_tensor_override") * 2)()
+            pattern = c.create_string_buffer(b"(a|" * depth + b"b" + b")+" * depth + b"$")
+            overrides[0].pattern = c.addressof(pattern)
+            params = host.params("model_quantize", dry_run=True, tt_overrides=c.addressof(overrides))
+            assert host.model_quantize(bytes(SPARSE_MODEL), None, c.byref(params)) == result == len(host.take_errors())
         for path in [SPARSE_MODEL, "q8.gguf", sample("qwen35")]:
             model = host.model(path, check_tensors=True)
             context = host.context(model)
@@ -153,6 +257,54 @@ def test_large_files_with_little_memory(host):
     host.refused(host.state_seq_load_file(context, state, 0, None, 0, count), 0, "memory")
     for value in values:
         host.refused(host.model(sparse_file("big.gguf", one_key + value, size + 100)), None, "memory")
+
+
+def test_small_input_that_asks_for_much(host):
+    """Unchecked, each would fill the memory or spin, from kilobytes of input or from memory that it shares."""
+    vocab, merged = host.vocab(), host.vocab(SAMPLES / "vocabularies/gpt-2.gguf")
+    message, word = b"a" * MIB, b"a" * (8 * MIB)
+    messages = array([b"user", message] * 100_000, c.c_char_p)
+    ambiguous = host.sampler_init_grammar(vocab, b"root ::= " + b'"a" root "b" | ' * 1000 + b'"a" root | ""', b"root")
+    dots = b"root ::= " + b"." * 4_000_000
+    cap_memory(100 * MIB)
+
+    host.refused(host.chat_apply_template(None, messages, 100_000, True, None, 0), -1, "2 GiB")
+    host.refused(host.tokenize(merged, word, len(word), None, 0, False, False), FAILED, "memory")
+    host.refused(host.sampler_init_grammar(vocab, dots, b"root"), None, "memory")
+    for pattern in [rb"(?:\b){99999999999999}", rb"(?=\w{150})" * 500]:
+        lazy = host.sampler_init_grammar_lazy_patterns
+        host.refused(lazy(vocab, b'root ::= "a"', b"root", array([pattern], c.c_char_p), 1, None, 0), None, "elements")
+    while not host.errors:
+        host.sampler_accept(ambiguous, 3 + ord("a"))
+    host.refused(host.sampler_free(ambiguous), None, "memory")
+    assert host.text(merged, host.tokens(merged, b"abab")) == b"abab"
+
+
+def gguf_of(*entries):
+    """A file with no tensors, from keys with their encoded types and values."""
+    keys = b"".join(struct.pack("<Q", len(key)) + key + value for key, value in entries)
+    return b"GGUF" + struct.pack("<IQQ", 3, 0, len(entries)) + keys
+
+
+def string(text):
+    return struct.pack("<IQ", 8, len(text)) + text
+
+
+def test_metadata_that_is_large_or_claims_to_be(host):
+    none = [(b"general.architecture", string(b"llama")), (b"tokenizer.ggml.model", string(b"none"))]
+    Path("ids.gguf").write_bytes(gguf_of(*none, (b"llama.vocab_size", struct.pack("<II", 4, 2**31 - 1))))
+    sizes = [1.0, 1.75, 2, 64] if host.abi.name == "v1" else [64, 1.0, 1.75, 2, 64]
+    assert host.sampler_init_dry(host.vocab("ids.gguf"), *sizes, array([b"\n"], c.c_char_p), 1)
+
+    Path("aligned.gguf").write_bytes(gguf_of(*none, (b"general.alignment", struct.pack("<II", 4, 2**31))))
+    host.refused(host.model_save_to_file(host.model("aligned.gguf", vocab_only=True), b"out"), None, "alignment")
+
+    Path("long.gguf").write_bytes(gguf_of(*none, (b"tokenizer.chat_template", string(b"a" * (64 * MIB)))))
+    model, room = host.model("long.gguf", vocab_only=True), c.create_string_buffer(8)
+    cap_memory(32 * MIB)
+    assert host.model_meta_val_str(model, b"tokenizer.chat_template", room, len(room)) == 64 * MIB
+    host.refused(host.model_chat_template(model, None), None, "memory")
+    host.refused(host.model_save_to_file(model, b"out"), None, "memory")
 
 
 def test_paths_that_would_block(host):

@@ -79,7 +79,6 @@ def test_nested_and_recursive_grammars(host):
     on_threads(check, stack=256 << 10)
 
 
-@pytest.mark.parametrize("host", ["v1"], indirect=True)
 @pytest.mark.parametrize("character", "Z\n 歪", ids=ascii)
 def test_long_runs_of_one_character(host, character):
     """llama.cpp#27783, llama.cpp#14655, llama.cpp#26965. A quadratic tokenizer would meet the cap on time."""
@@ -96,7 +95,7 @@ def test_long_runs_of_one_character(host, character):
             assert back == text or path.stem in lossy, path
             host.model_free(model)
 
-    on_threads(check, stack=256 << 10)
+    on_threads(check, stack=128 << 10)
 
 
 def test_text_that_is_not_utf8(host):
@@ -197,7 +196,7 @@ def test_decoding_after_a_fork(host):
 
 
 def test_rounds_of_load_and_free(host):
-    """llama.cpp#15954, llama-cpp-python#223"""
+    """llama.cpp#15954, llama-cpp-python#223. suite/gpu/faults.rs has the GPU's side."""
     Path("cut.gguf").write_bytes(SPARSE_MODEL.read_bytes()[:-1])
     cancel = c.CFUNCTYPE(c.c_bool, c.c_float, c.c_void_p)(lambda share, _: share < 0.5)
 

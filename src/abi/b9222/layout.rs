@@ -1,8 +1,7 @@
 //! The sizes and offsets of this version's own structs on 64-bit systems. They are checked against the structs while
 //! compiling, and against upstream's header by `make conformance`.
 
-use crate::params::{llama_context_params, llama_model_params, llama_perf_context_data};
-use crate::quantize::llama_model_quantize_params;
+use crate::params::{llama_context_params, llama_model_params, llama_model_quantize_params, llama_perf_context_data};
 
 macro_rules! layouts {
     ($($name:ident = $size:literal { $($field:ident: $offset:literal),+ })+) => {

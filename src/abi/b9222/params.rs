@@ -7,7 +7,8 @@ use hearth_capi::context::perf;
 use hearth_capi::enums::*;
 use hearth_capi::ggml::{ggml_abort_callback, ggml_backend_dev_t, ggml_backend_sched_eval_callback};
 use hearth_capi::model::params as shared_model;
-use hearth_capi::types::{llama_model_kv_override, llama_model_tensor_buft_override, llama_progress_callback};
+use hearth_capi::quantize as shared_quantize;
+use hearth_capi::types::*;
 
 #[repr(C)]
 pub struct llama_model_params {
@@ -69,6 +70,24 @@ pub struct llama_context_params {
 }
 
 #[repr(C)]
+pub struct llama_model_quantize_params {
+    pub nthread: i32,
+    pub ftype: llama_ftype,
+    pub output_tensor_type: ggml_type,
+    pub token_embedding_type: ggml_type,
+    pub allow_requantize: bool,
+    pub quantize_output_tensor: bool,
+    pub only_copy: bool,
+    pub pure: bool,
+    pub keep_split: bool,
+    pub dry_run: bool,
+    pub imatrix: *const llama_model_imatrix_data,
+    pub kv_overrides: *const llama_model_kv_override,
+    pub tt_overrides: *const llama_model_tensor_override,
+    pub prune_layers: *const i32,
+}
+
+#[repr(C)]
 pub struct llama_perf_context_data {
     pub t_start_ms: f64,
     pub t_load_ms: f64,
@@ -111,6 +130,12 @@ in_common! {
     yarn_attn_factor, yarn_beta_fast, yarn_beta_slow, yarn_orig_ctx, cb_eval, cb_eval_user_data, type_k, type_v,
     abort_callback, abort_callback_data, embeddings, offload_kqv, no_perf, op_offload, swa_full, kv_unified,
     samplers, n_samplers
+}
+
+in_common! {
+    llama_model_quantize_params {} with shared_quantize:
+    nthread, ftype, output_tensor_type, token_embedding_type, allow_requantize, quantize_output_tensor, only_copy,
+    pure, keep_split, dry_run, imatrix, kv_overrides, tt_overrides, prune_layers
 }
 
 impl llama_model_params {

@@ -9,11 +9,12 @@ pub mod state;
 
 use std::ffi::c_void;
 use std::ptr::{null, null_mut};
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, TryLockError};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use hearth::{Batch, Context, ContextOptions};
-use hearth_base::{Result, ensure};
+use hearth_base::sys::process::Turns;
+use hearth_base::{Result, ensure, err};
 
 use crate::enums::{self, LLAMA_POOLING_TYPE_UNSPECIFIED};
 use crate::ggml::{ggml_abort_callback, ggml_threadpool_t};
@@ -32,11 +33,9 @@ pub struct llama_context {
     timed: bool,
     /// Every token id in order, made when it is first asked for.
     all_tokens: OnceLock<Vec<llama_token>>,
-    session: Mutex<Session>,
+    session: Turns<Session>,
     /// The thread that holds `session`, or 0.
     holder: AtomicUsize,
-    /// The process that took `session` last. The child of a fork must not wait for a thread of its parent.
-    process: AtomicU32,
 }
 
 /// What one call at a time may use.
@@ -59,17 +58,8 @@ impl llama_context {
         let this_thread = MARK.with(|mark| std::ptr::from_ref(mark).addr());
         ensure!(self.holder.load(Ordering::Relaxed) != this_thread, "a callback cannot use the context that called it");
 
-        let process = std::process::id();
-        let mut session = match self.session.try_lock() {
-            Ok(session) => session,
-            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-            Err(TryLockError::WouldBlock) => {
-                let inherited = self.process.load(Ordering::Relaxed) != process;
-                ensure!(!inherited, "another thread was using the context at the fork; create a new one");
-                self.session.lock().unwrap_or_else(PoisonError::into_inner)
-            }
-        };
-        self.process.store(process, Ordering::Relaxed);
+        let inherited = || err!("another thread was using the context at the fork; create a new one");
+        let mut session = self.session.lock().ok_or_else(inherited)?;
         self.holder.store(this_thread, Ordering::Relaxed);
         let _held = Held(&self.holder);
         Ok(body(&mut session))
@@ -110,9 +100,8 @@ pub unsafe fn create(model: *mut llama_model, params: &llama_context_params) -> 
             has_memory: context.has_memory(),
             timed: !params.no_perf,
             all_tokens: OnceLock::new(),
-            session: Mutex::new(Session { context, batch: Batch::default() }),
+            session: Turns::new(Session { context, batch: Batch::default() }),
             holder: 0.into(),
-            process: std::process::id().into(),
         })))
     })
 }

@@ -1,5 +1,6 @@
 //! A model's metadata as text. Adapters show theirs in the same way.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::ffi::c_char;
 use std::ptr::null;
@@ -16,22 +17,18 @@ use crate::{args, names};
 pub(crate) struct Scalars<'a>(pub &'a Metadata);
 
 impl Scalars<'_> {
-    fn iter(&self) -> impl Iterator<Item = (&str, &Value)> {
-        self.0.iter().filter(|(_, value)| !matches!(value, Value::Array(_)))
-    }
-
     pub fn count(&self) -> i32 {
-        self.iter().count() as i32
+        self.0.scalar_count() as i32
     }
 
     pub unsafe fn write_key_at(&self, index: i32, buffer: *mut c_char, size: usize) -> Result<i32> {
         // SAFETY: the caller's contract.
-        unsafe { deliver(self.iter().nth(index as usize).map(|(key, _)| key.into()), buffer, size) }
+        unsafe { deliver(self.0.scalar(index as usize).map(|(key, _)| key.as_bytes().into()), buffer, size) }
     }
 
     pub unsafe fn write_value_at(&self, index: i32, buffer: *mut c_char, size: usize) -> Result<i32> {
         // SAFETY: the caller's contract.
-        unsafe { deliver(self.iter().nth(index as usize).and_then(|(_, value)| text(value)), buffer, size) }
+        unsafe { deliver(self.0.scalar(index as usize).and_then(|(_, value)| text(value)), buffer, size) }
     }
 
     pub unsafe fn write_value_of(&self, key: *const c_char, buffer: *mut c_char, size: usize) -> Result<i32> {
@@ -40,17 +37,17 @@ impl Scalars<'_> {
     }
 }
 
-fn text(value: &Value) -> Option<Vec<u8>> {
+fn text(value: &Value) -> Option<Cow<'_, [u8]>> {
     match value {
         Value::Array(_) => None,
-        Value::String(bytes) => Some(bytes.clone()),
-        Value::F32(_) | Value::F64(_) => Some(format!("{value:.6}").into()),
-        _ => Some(value.to_string().into()),
+        Value::String(bytes) => Some(bytes.into()),
+        Value::F32(_) | Value::F64(_) => Some(format!("{value:.6}").into_bytes().into()),
+        _ => Some(value.to_string().into_bytes().into()),
     }
 }
 
 /// Callers probe for optional keys, so a missing one is an answer and not an error.
-unsafe fn deliver(text: Option<Vec<u8>>, buffer: *mut c_char, size: usize) -> Result<i32> {
+unsafe fn deliver(text: Option<Cow<'_, [u8]>>, buffer: *mut c_char, size: usize) -> Result<i32> {
     // SAFETY: the caller's contract.
     let length = unsafe { args::write_text(text.as_deref().unwrap_or_default(), buffer, size) }?;
     Ok(if text.is_some() { length } else { -1 })
@@ -64,8 +61,8 @@ impl llama_model {
 
     /// One string of the array under `key`, or NULL.
     pub fn array_string(&self, key: &str, index: usize) -> Result<*const c_char> {
-        let strings = self.inner.metadata().strings(key).ok().flatten();
-        strings.and_then(|mut strings| strings.nth(index)).map_or(Ok(null()), |text| self.keep(text))
+        let array = self.inner.metadata().array(key).ok().flatten();
+        array.and_then(|array| array.string(index)).map_or(Ok(null()), |text| self.keep(text))
     }
 
     /// The file type that the file states, or else a guess from its commonest tensor type.

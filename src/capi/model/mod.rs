@@ -4,16 +4,16 @@ pub mod metadata;
 pub mod params;
 pub mod shape;
 
-use std::collections::HashSet;
-use std::ffi::{CString, c_char};
+use std::collections::hash_map::{Entry, HashMap};
+use std::ffi::c_char;
 use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use hearth::{Model, Source};
 use hearth_base::gguf::Writer;
-use hearth_base::sys::AtomicFile;
-use hearth_base::{Error, Result, ensure, err};
+use hearth_base::sys::{AtomicFile, try_filled};
+use hearth_base::{Result, ensure, err};
 
 use crate::vocab::llama_vocab;
 use crate::{adapter, args, guard};
@@ -25,8 +25,8 @@ pub struct llama_model {
     vocab: llama_vocab,
     /// The trained context, which a context's YaRN scaling can stretch.
     pub(crate) context_length: AtomicUsize,
-    /// Strings that callers hold pointers to.
-    strings: Mutex<HashSet<CString>>,
+    /// Strings that callers hold pointers to, by the address and length of the original.
+    strings: Mutex<HashMap<(usize, usize), Vec<u8>>>,
     /// Whether the caller has given up its share. Contexts hold the others.
     released: AtomicBool,
 }
@@ -42,13 +42,18 @@ impl llama_model {
         }
     }
 
-    /// A copy of `text`, up to its first NUL, that lives as long as the model.
+    /// A C string that lives as long as the model, from `text` in its metadata.
     fn keep(&self, text: &[u8]) -> Result<*const c_char> {
-        let text = CString::new(text.split(|&byte| byte == 0).next().unwrap_or_default()).map_err(Error::new)?;
         let mut strings = self.strings.lock().unwrap_or_else(PoisonError::into_inner);
-        let pointer = strings.get(&text).unwrap_or(&text).as_ptr();
-        strings.insert(text);
-        Ok(pointer)
+        let kept = match strings.entry((text.as_ptr().addr(), text.len())) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                let mut copy = try_filled(text.len() + 1, 0)?;
+                copy[..text.len()].copy_from_slice(text);
+                entry.insert(copy)
+            }
+        };
+        Ok(kept.as_ptr().cast())
     }
 }
 
@@ -137,8 +142,7 @@ pub unsafe extern "C" fn llama_model_save_to_file(model: *const llama_model, pat
     unsafe {
         with_model("llama_model_save_to_file", model, (), |model| {
             let files = model.inner.files();
-            let mut metadata = files.metadata.clone();
-            metadata.retain(|key| !key.starts_with("split."));
+            let metadata = files.metadata.unsplit()?;
             let specs: Vec<_> = files.tensors.iter().map(|tensor| tensor.spec.clone()).collect();
             let file = AtomicFile::create(&args::path(path_model, "path_model")?)?;
             let mut writer = Writer::new(file, files.magic, &metadata, &specs)?;

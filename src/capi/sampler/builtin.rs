@@ -11,11 +11,7 @@ use super::types::{NO_CALLBACKS, llama_sampler, llama_sampler_i, llama_token_dat
 use crate::types::llama_token;
 use crate::{args, guard};
 
-pub(super) struct Builtin {
-    pub sampler: Box<dyn Sampler>,
-    /// How many places in chains hold this sampler; the last to let go frees it.
-    pub holders: usize,
-}
+type Builtin = Box<dyn Sampler>;
 
 static TABLE: llama_sampler_i = llama_sampler_i {
     name: Some(name),
@@ -30,7 +26,7 @@ static TABLE: llama_sampler_i = llama_sampler_i {
 
 /// The body of a constructor called `function`: the sampler that `make` gives, or NULL.
 pub fn construct(function: &str, make: impl FnOnce() -> Result<Box<dyn Sampler>>) -> *mut llama_sampler {
-    guard(function, null_mut(), || Ok(boxed(&TABLE, Builtin { sampler: make()?, holders: 0 })))
+    guard(function, null_mut(), || Ok(boxed(&TABLE, make()?)))
 }
 
 /// The state of `smpl`, if it is one of the library's own.
@@ -39,9 +35,9 @@ pub(super) unsafe fn find<'a>(smpl: *const llama_sampler) -> Option<&'a mut Buil
     unsafe { state_of(smpl, &TABLE) }
 }
 
-unsafe fn sampler<'a>(smpl: *const llama_sampler) -> Result<&'a mut Box<dyn Sampler>> {
+unsafe fn sampler<'a>(smpl: *const llama_sampler) -> Result<&'a mut Builtin> {
     // SAFETY: the caller's contract.
-    unsafe { find(smpl) }.map(|builtin| &mut builtin.sampler).ok_or_else(|| err!("smpl is not a built-in sampler"))
+    unsafe { find(smpl) }.ok_or_else(|| err!("smpl is not a built-in sampler"))
 }
 
 unsafe extern "C-unwind" fn name(smpl: *const llama_sampler) -> *const c_char {

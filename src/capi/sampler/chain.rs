@@ -1,12 +1,14 @@
 //! Chains, which own any mix of the library's samplers, the caller's, and other chains.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::ffi::c_char;
 use std::ptr::null_mut;
 use std::time::Instant;
 
+use hearth_base::sys::process::Global;
 use hearth_base::{Result, ensure, err, error, info};
 
+use super::copy_sampler;
 use super::dispatch::{
     boxed, callback, llama_sampler_accept, llama_sampler_apply, llama_sampler_clone, llama_sampler_free,
     llama_sampler_reset, state_of,
@@ -15,12 +17,15 @@ use super::types::{
     NO_CALLBACKS, llama_perf_sampler_data, llama_sampler, llama_sampler_chain_params, llama_sampler_i,
     llama_token_data_array,
 };
-use super::{builtin, copy_sampler};
 use crate::guard;
 use crate::types::llama_token;
 
 /// Calls recurse through nested chains, so their depth is bounded.
 const MAX_NESTING: usize = 32;
+
+/// By a sampler's address, how many places in chains hold it; the last to let go frees it. The count cannot live in the
+/// sampler, as some bindings allocate that struct themselves.
+static HOLDERS: Global<BTreeMap<usize, usize>> = Global::new(BTreeMap::new());
 
 struct Chain {
     params: llama_sampler_chain_params,
@@ -58,24 +63,20 @@ pub(super) unsafe fn members(smpl: *const llama_sampler) -> impl Iterator<Item =
     (0..).map_while(move |index| unsafe { find(smpl) }?.members.get(index).copied())
 }
 
-/// Whether a chain is known to own `smpl`. The caller's own samplers have nowhere to record it.
-pub(super) unsafe fn is_held(smpl: *const llama_sampler) -> bool {
-    // SAFETY: the caller's contract.
-    unsafe {
-        find(smpl).is_some_and(|chain| !chain.parent.is_null())
-            || builtin::find(smpl).is_some_and(|builtin| builtin.holders > 0)
-    }
+/// Whether a chain owns `smpl`.
+pub(super) fn is_held(smpl: *const llama_sampler) -> bool {
+    HOLDERS.lock().contains_key(&smpl.addr())
 }
 
 /// Records that `member` has left a chain.
 unsafe fn release(member: *mut llama_sampler) {
     // SAFETY: a chain's members are live.
-    unsafe {
-        if let Some(chain) = find(member) {
-            chain.parent = null_mut();
-        } else if let Some(builtin) = builtin::find(member) {
-            builtin.holders = builtin.holders.saturating_sub(1);
-        }
+    if let Some(chain) = unsafe { find(member) } {
+        chain.parent = null_mut();
+    }
+    let mut holders = HOLDERS.lock();
+    if let Some(count @ 2..) = holders.remove(&member.addr()) {
+        holders.insert(member.addr(), count - 1);
     }
 }
 
@@ -155,15 +156,9 @@ unsafe extern "C-unwind" fn free(smpl: *mut llama_sampler) {
             return;
         }
         let chain = Box::from_raw(std::mem::take(&mut (*smpl).ctx).cast::<Chain>());
-        // The caller's own samplers have no count of holders, yet may have been added twice.
-        let mut freed = BTreeSet::new();
         for &member in &chain.members {
-            if freed.contains(&member) {
-                continue;
-            }
             release(member);
             if !is_held(member) {
-                freed.insert(member);
                 llama_sampler_free(member);
             }
         }
@@ -209,9 +204,8 @@ pub unsafe extern "C" fn llama_sampler_chain_add(chain: *mut llama_sampler, smpl
             ensure!(!is_held(smpl), "the added chain already belongs to a chain");
             ensure!(ancestors.len() + height(smpl) <= MAX_NESTING, "chains nest more than {MAX_NESTING} deep");
             require(smpl)?.parent = chain;
-        } else if let Some(builtin) = builtin::find(smpl) {
-            builtin.holders += 1;
         }
+        *HOLDERS.lock().entry(smpl.addr()).or_default() += 1;
         require(chain)?.members.push(smpl);
         Ok(())
     });

@@ -131,7 +131,7 @@ unsafe fn seed_of(smpl: *const llama_sampler) -> Option<u32> {
     // SAFETY: the sampler is NULL or live, and so are a chain's members.
     unsafe {
         match builtin::find(smpl) {
-            Some(builtin) => builtin.sampler.seed(),
+            Some(builtin) => builtin.seed(),
             None => chain::members(smpl).filter_map(|member| seed_of(member)).last(),
         }
     }
