@@ -33,7 +33,6 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    terminal::clean_up_on_interrupt();
     let Args { model, output, recipe, predictors, activation, pre_tokenizer } = args;
     let (folder, name) = match hub_name(&model)? {
         Some(name) => {

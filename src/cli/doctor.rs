@@ -57,7 +57,7 @@ fn examine(card: &'static Card, args: &Args) -> Result<()> {
         });
         wrong += usize::from(outcome.is_err());
         let outcome = outcome.unwrap_or_else(|error| format!("FAILED: {error}"));
-        print(format_args!("{:<25}{:<7}{outcome}\n", check.kernels, check.format))?;
+        print(format_args!("{:<25}{:<7}{outcome}\n", check.kernels, check.input()))?;
     }
     ensure!(wrong == 0, "{wrong} checks failed");
     check::self_test(&device)

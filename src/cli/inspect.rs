@@ -93,8 +93,9 @@ fn as_json(gguf: &Gguf) -> Json {
         json!({"name": spec.name, "type": spec.dtype.name(), "shape": spec.shape, "offset": data.start, "bytes": data.len()})
     });
     json!({
+        "version": 1,
         "format": format_name(gguf),
-        "version": gguf.version,
+        "gguf_version": gguf.version,
         "weights": weights,
         "bytes": bytes,
         "metadata": metadata,

@@ -72,6 +72,13 @@ fn run(command: Command) -> Result<()> {
 fn main() -> ExitCode {
     let cli = Cli::parse();
     terminal::start(cli.verbose);
+    // The program that `exec` starts must inherit the signal's handling as it was.
+    #[cfg(target_os = "linux")]
+    if !matches!(cli.command, Command::Exec(_)) {
+        terminal::clean_up_on_interrupt();
+    }
+    #[cfg(not(target_os = "linux"))]
+    terminal::clean_up_on_interrupt();
     match run(cli.command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

@@ -7,6 +7,7 @@ use hearth::placement::{Footprint, Plan, Policy, Rates, offload, solve};
 use hearth::{Context, ContextOptions, Depth, LoadOptions, Model, Source};
 use hearth_base::settings::{self, ByteSize};
 use hearth_base::{Result, ensure};
+use hearth_tools::resolve::model_file;
 use serde_json::{Value, json};
 
 use crate::terminal;
@@ -55,7 +56,8 @@ pub fn run(args: Args) -> Result<()> {
         cpu_bytes_per_second: args.cpu_bandwidth * 1e9,
         exchange_seconds: args.exchange_time / 1e6,
     };
-    let model = Model::load(Source::Path(&args.model), LoadOptions { depth: Depth::Header, ..LoadOptions::default() })?;
+    let path = model_file(&args.model, &terminal::progress)?;
+    let model = Model::load(Source::Path(&path), LoadOptions { depth: Depth::Header, ..LoadOptions::default() })?;
     let options = ContextOptions { context: args.context, step: args.ubatch, ..ContextOptions::default() };
     let context = Context::new(model.clone(), options)?;
     let args = Args { context: context.options().context, ..args };

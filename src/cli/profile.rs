@@ -28,7 +28,6 @@ pub struct Args {
 }
 
 pub fn run(Args { model, text, tokens, report, threads }: Args) -> Result<()> {
-    terminal::clean_up_on_interrupt();
     let options = Options { text, tokens, report, threads: threads.unwrap_or(0) };
     let Profiled { census, profile, report } =
         profile(&model_file(&model, &terminal::progress)?, &options, &terminal::progress)?;

@@ -45,7 +45,6 @@ fn tensor_type(name: &str) -> Result<DType> {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    terminal::clean_up_on_interrupt();
     let Args { model, output, recipe, output_type, embedding_type, pure, allow_requantize, dry_run, threads } = args;
     let (recipe, threads, output) = (Some(recipe), threads.unwrap_or(0), output.unwrap_or_default());
     let options =

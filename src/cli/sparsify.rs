@@ -45,7 +45,6 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    terminal::clean_up_on_interrupt();
     let Args { model, output, max_kl, text, tokens, min_recall, exact_head, activation, threads, json } = args;
     let options =
         Options { max_kl, min_recall, text, tokens, screen: !exact_head, activation, threads: threads.unwrap_or(0) };
@@ -66,6 +65,7 @@ fn as_json(report: &Report) -> Value {
     let pair = |[input, output]: [f64; 2]| json!({ "input": input, "output": output });
     json!({
         "version": 1,
+        "method": if report.by_neuron { "predictors" } else { "thresholds" },
         "layers": report.layers,
         "head": report.head,
         "checked_tokens": report.quality.tokens,

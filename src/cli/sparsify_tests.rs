@@ -66,7 +66,7 @@ fn a_failure_says_why_and_changes_nothing() {
         assert_fails_with(&hearth(folder.path(), &SPARSIFY).args(arguments).output().unwrap(), cause);
     }
     let others: [(&[&str], &str); 4] = [
-        (&["sparsify", "model.gguf", "-o", "./model.gguf"], "is the input"),
+        (&["sparsify", "model.gguf", "-o", "./model.gguf"], "is an input"),
         (&["sparsify", "model.gguf", "-o", "absent/out.gguf"], "cannot write absent/out.gguf"),
         (&["profile", "sparse.gguf", "--text", "short.txt"], "too short"),
         (&["profile", "sparse.gguf", "--report", "model.gguf"], "must end in .svg or .html"),

@@ -80,7 +80,6 @@ fn tensor_type(name: &str) -> Result<DType> {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    terminal::clean_up_on_interrupt();
     let preset = args.preset;
     let options = Options {
         arch: args.arch.unwrap_or(preset.arch),

@@ -3,6 +3,7 @@
 pub mod calibration;
 pub mod convert;
 pub mod hub;
+mod paths;
 pub mod profile;
 pub mod resolve;
 pub mod sparsify;

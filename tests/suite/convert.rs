@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use hearth::{ContextOptions, Token};
+use hearth::{Batch, ContextOptions, Token};
 use hearth_base::Result;
 use hearth_base::gguf::{Gguf, Magic, Metadata};
 use hearth_tools::convert::{Options, convert};
@@ -84,6 +84,49 @@ fn every_family_gives_the_ids_and_logits_of_transformers() {
 }
 
 #[test]
+fn t5_gives_the_logits_of_transformers_with_its_head_tied_or_not() {
+    for name in ["t5", "t5-gated"] {
+        let checkpoint = Checkpoint::copy(name);
+        let (model, expected) = (load(&checkpoint.convert().unwrap()), checkpoint.json("expected.json"));
+        let ids: Vec<Token> = serde_json::from_value(expected["ids"].clone()).unwrap();
+        let (mut context, mut source) = (context(&model, ContextOptions::default()), Batch::default());
+        source.push_run(&ids, 0, 0);
+        context.encode(&source).unwrap();
+        let expected: Vec<f32> = serde_json::from_value(expected["logits"].clone()).unwrap();
+        let error = relative_error(feed(&mut context, 0, &ids, ids.len()).last().unwrap(), &expected);
+        assert!(error < 3e-3, "{name}: {error}");
+    }
+}
+
+#[test]
+fn a_head_of_its_own_is_kept_whatever_the_configuration_says() {
+    let checkpoint = Checkpoint::copy("mistral").with("config.json", "tie_word_embeddings", json!(true));
+    assert!(header(&checkpoint.convert().unwrap()).tensor("output.weight").is_some());
+}
+
+#[test]
+fn a_stated_yarn_factor_replaces_the_usual_one() {
+    let checkpoint = Checkpoint::copy("qwen2");
+    let logits = |checkpoint: &Checkpoint| {
+        feed(&mut context(&load(&checkpoint.convert().unwrap()), ContextOptions::default()), 0, &[5, 6, 7], 3).remove(2)
+    };
+    let (usual, mut rope) = (logits(&checkpoint), checkpoint.json("config.json")["rope_parameters"].clone());
+    let [same, other] = [1.0 + 0.1 * 4f64.ln(), 1.0].map(|factor| {
+        rope["attention_factor"] = json!(factor);
+        logits(&Checkpoint::copy("qwen2").with("config.json", "rope_parameters", rope.clone()))
+    });
+    assert!(relative_error(&same, &usual) < 1e-3 && relative_error(&other, &usual) > 1e-2);
+}
+
+#[test]
+fn the_output_never_replaces_the_weights() {
+    let checkpoint = Checkpoint::copy("qwen2");
+    let weights = checkpoint.path("model.safetensors");
+    let error = convert(checkpoint.folder.path(), &weights, &checkpoint.options, &|_, _, _| {}).unwrap_err();
+    assert!(error.to_string().contains("is an input") && checkpoint.convert().is_ok(), "{error}");
+}
+
+#[test]
 fn the_activation_is_recorded() {
     let activation =
         |checkpoint: &Checkpoint| checkpoint.metadata().text("hearth.ffn_activation").unwrap().unwrap().to_owned();
@@ -136,6 +179,7 @@ fn what_cannot_convert_is_refused_with_its_cause() {
         ("llama", "num_key_value_heads", json!(3), "key heads"),
         ("llama", "tie_word_embeddings", json!(false), "no tensor lm_head.weight"),
         ("llama", "rope_scaling", json!({"type": "longrope"}), "longrope"),
+        ("llama", "rope_scaling", json!({"type": "yarn", "factor": 2, "beta_fast": 16}), "beta_fast"),
         ("llama", "hidden_act", json!("tanh"), "tanh"),
         ("llama", "quantization_config", json!({}), "already quantized"),
         ("falcon", "alibi", json!(true), "alibi"),

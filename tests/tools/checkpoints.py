@@ -80,6 +80,7 @@ COMMON = {"vocab_size": VOCAB, "hidden_size": EMBD, "num_hidden_layers": 1, "num
 COMMON |= {"bos_token_id": 1, "eos_token_id": 2, "max_position_embeddings": 128, "tie_word_embeddings": True}
 GATED = {"intermediate_size": FF, "num_key_value_heads": 2}
 FALCON = {"ffn_hidden_size": FF}
+T5 = {"d_ff": FF, "d_kv": 4, "num_decoder_layers": 1}
 
 
 def rope(kind, **settings):
@@ -93,6 +94,8 @@ MODELS = {
     "qwen2": ("qwen2", GATED | rope("yarn", original_max_position_embeddings=32), QWEN_BPE),
     "qwen3": ("qwen3", GATED | {"head_dim": 32}, QWEN_BPE),
     "falcon": ("falcon", FALCON, FALCON_BPE),
+    "t5": ("t5", T5, QWEN_BPE),
+    "t5-gated": ("t5", T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}, QWEN_BPE),
     "relu-llama": ("llama", GATED | {"hidden_act": "relu"}, spm),
     "relu-falcon": (
         "falcon",
@@ -129,7 +132,10 @@ def write(name, model_type, settings, tokenizer):
     ids = tokenizer(folder)
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **(COMMON | settings))
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    model = kind.from_config(config).eval()
+    if name == "t5-gated":
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
     # The usual initial weights are so small that attention would be uniform and hide every mistake in it.
     for key, weights in model.named_parameters():
         if weights.ndim == 2:
@@ -147,7 +153,9 @@ def write(name, model_type, settings, tokenizer):
         (folder / "generation_config.json").unlink()
     if name in PREDICTED:
         add_predictor(folder / "predictors", model, *PREDICTED[name])
-    logits = model.float()(torch.tensor([ids])).logits[0, -1]
+    # An encoder-decoder is given the text on both sides.
+    inputs = dict.fromkeys(["input_ids", *["decoder_input_ids"] * config.is_encoder_decoder], torch.tensor([ids]))
+    logits = model.float()(**inputs).logits[0, -1]
     expected = {"text": TEXT, "ids": ids, "logits": [round(logit, 4) for logit in logits.tolist()]}
     (folder / "expected.json").write_text(json.dumps(expected))
 

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use hearth::{Batch, Context, Pos, Token};
-use hearth_base::{Result, err, warn};
+use hearth_base::{Result, warn};
 use hearth_text::sampler::Chain;
 
 use super::utf8::Utf8Stream;
@@ -74,9 +74,7 @@ impl Generator {
         if model.spec().is_none_or(|spec| spec.encoder.is_none()) {
             return self.read(prompt, stop);
         }
-        let start = model.metadata().int(&format!("{}.decoder_start_token_id", model.architecture()))?;
-        let start =
-            start.or(model.vocab().bos()).ok_or_else(|| err!("the model names no token to start its decoder"))?;
+        let start = model.decoder_start()?;
         self.forget()?;
         self.batch.clear();
         self.batch.push_run(prompt, 0, 0);

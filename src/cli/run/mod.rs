@@ -57,11 +57,10 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    terminal::clean_up_on_interrupt();
     let model = Model::open(model_file(&args.model, &terminal::progress)?)?;
     let spec = model.spec().filter(|spec| spec.decoder.is_some());
     let spec = spec.ok_or_else(|| err!("a {} model makes embeddings, not text", model.architecture()))?;
-    let length = args.context.map_or(spec.context_length.min(DEFAULT_CONTEXT), |length| length as usize);
+    let length = args.context.map_or(spec.context_length.clamp(16, DEFAULT_CONTEXT), |length| length as usize);
     let threads = args.threads.unwrap_or(0);
     let mut options = ContextOptions { context: length, threads, batch_threads: threads, ..ContextOptions::default() };
     if spec.encoder.is_some() {

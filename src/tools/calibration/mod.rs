@@ -3,7 +3,7 @@
 mod text;
 mod writing;
 
-pub use text::read_text;
+use text::read_text;
 
 use hearth::model::Spec;
 use hearth::{Batch, Context, ContextOptions, LoadOptions, Model, Observer, Offload, Pos, Source, Token};
@@ -15,7 +15,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 /// With fewer passages, some stage would have none of its own.
 const FEWEST_PASSAGES: usize = 5;
 /// The fewest tokens that may be asked for.
-pub const FEWEST_TOKENS: usize = 16 * FEWEST_PASSAGES;
+const FEWEST_TOKENS: usize = 16 * FEWEST_PASSAGES;
+const MOST_TOKENS: usize = 1 << 24;
 /// An encoder reads about a sentence at a time.
 const SOURCE_TOKENS: usize = 32;
 
@@ -55,6 +56,7 @@ pub fn passages(
     progress: Progress,
 ) -> Result<Vec<Passage>> {
     ensure!(tokens >= FEWEST_TOKENS, "{tokens} tokens are too few to calibrate on; the least is {FEWEST_TOKENS}");
+    ensure!(tokens <= MOST_TOKENS, "{tokens} tokens are too many to calibrate on; the most is {MOST_TOKENS}");
     let (spec, vocab) = (spec_of(model), model.vocab());
     let longest = match spec.encoder {
         Some(_) => SOURCE_TOKENS,

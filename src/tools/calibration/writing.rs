@@ -61,7 +61,7 @@ impl Writer<'_> {
                 self.complete(begun.map(|tokens| Passage { source: Vec::new(), tokens }).collect(), false)?;
             return Ok(passages.into_iter().map(|passage| passage.tokens).collect());
         }
-        let start = self.decoder_start()?;
+        let start = self.model.decoder_start()?;
         let begun = |source: Vec<Token>| Passage { tokens: [&[start], &source[..]].concat(), source };
         let passages = self.complete(openings.into_iter().map(begun).collect(), false)?;
         Ok(passages.into_iter().map(|passage| passage.tokens[1..].to_vec()).collect())
@@ -69,19 +69,13 @@ impl Writer<'_> {
 
     /// Gives each source to the encoder, and lets the decoder answer.
     pub fn answer(&self, sources: Vec<Vec<Token>>) -> Result<Vec<Passage>> {
-        let (start, vocab) = (self.decoder_start()?, self.model.vocab());
+        let (start, vocab) = (self.model.decoder_start()?, self.model.vocab());
         let begun = |mut source: Vec<Token>| {
             source.truncate(self.length - 1);
             source.extend(vocab.eos().filter(|_| vocab.add_eos()));
             Passage { source, tokens: vec![start] }
         };
         self.complete(sources.into_iter().map(begun).collect(), true)
-    }
-
-    fn decoder_start(&self) -> Result<Token> {
-        let spec = spec_of(self.model);
-        let start = spec.decoder_start.or(self.model.vocab().bos());
-        start.ok_or_else(|| err!("the model names no token to start its decoder"))
     }
 
     /// Continues every passage to the full length, or with `may_end` until the model ends it.

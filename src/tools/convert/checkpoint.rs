@@ -13,7 +13,7 @@ use safetensors::{Dtype, SafeTensors};
 
 use super::WEIGHT_FORMATS;
 use super::config::read_json;
-use crate::hub::is_relative_path;
+use crate::paths::is_relative_path;
 
 /// A row-major tensor.
 #[derive(Clone)]
@@ -34,6 +34,15 @@ pub(super) struct Reader {
 }
 
 impl Tensor {
+    pub fn equals(&self, other: &Self) -> bool {
+        (&self.dtype, &self.shape) == (&other.dtype, &other.shape) && self.data() == other.data()
+    }
+
+    fn data(&self) -> Option<&[u8]> {
+        let width = self.dtype.as_ref().ok()?.block_bytes();
+        self.bytes[self.start..].get(..self.shape.iter().try_fold(width, |bytes, &len| bytes.checked_mul(len))?)
+    }
+
     pub fn reader(self) -> Result<Reader> {
         let dtype = self.dtype.clone().map_err(|kind| err!("it is {kind}; only F32, F16 and BF16 convert"))?;
         Ok(Reader { tensor: self, dtype })
@@ -82,11 +91,16 @@ pub(super) fn open_file(path: &Path) -> Result<Tensors> {
 }
 
 fn read_torch(file: &Arc<Mapping>) -> Result<Tensors> {
-    let mut tensors = Tensors::new();
+    // Strides can repeat an element, so a small file could otherwise ask for any amount of memory.
+    let (mut tensors, mut room) = (Tensors::new(), file.len() + (16 << 20));
     for tensor in torch::read(file)? {
         let (bytes, start): (Arc<dyn Deref<Target = [u8]> + Send + Sync>, _) = match tensor.bytes()? {
             Cow::Borrowed(data) if !data.is_empty() => (file.clone(), data.as_ptr().addr() - file.as_ptr().addr()),
-            packed => (Arc::new(packed.into_owned()), 0),
+            packed => {
+                room =
+                    room.checked_sub(packed.len()).ok_or_else(|| err!("its tensors are far larger than the file"))?;
+                (Arc::new(packed.into_owned()), 0)
+            }
         };
         let is_float = matches!(tensor.dtype, DType::F32 | DType::F16 | DType::BF16);
         let dtype = if is_float { Ok(tensor.dtype) } else { Err(tensor.dtype.to_string()) };

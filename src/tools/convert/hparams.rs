@@ -4,11 +4,11 @@ use std::f32::consts::TAU;
 use std::path::Path;
 
 use hearth_base::gguf::{Metadata, Value};
-use hearth_base::{Result, bail, ensure, err};
+use hearth_base::{Result, bail, ensure, err, warn};
 
 use super::config::{Config, read_json, whole_number};
 use super::families::{Dim, Family};
-use crate::hub::is_relative_path;
+use crate::paths::is_relative_path;
 
 /// The values of `hearth.ffn_activation`.
 pub const ACTIVATIONS: [&str; 6] = ["silu", "gelu", "relu", "drelu", "fatrelu", "relu2"];
@@ -147,12 +147,13 @@ fn rope(config: Config, head: u32, context: u32, keys: &mut Keys) -> Result<Opti
             keys.set("rope.scaling.type", kind);
             keys.set("rope.scaling.factor", factor()?);
             keys.set("rope.scaling.original_context_length", original.unwrap_or(context));
-            for (name, key) in
-                [("attention_factor", "attn_factor"), ("beta_fast", "beta_fast"), ("beta_slow", "beta_slow")]
-            {
-                if let Some(value) = scaling.number(&[name])? {
-                    keys.set(&format!("rope.scaling.yarn_{key}"), value);
-                }
+            // Readers multiply this by YaRN's usual factor, and have no key for the betas.
+            if let Some(stated) = scaling.number(&["attention_factor"])? {
+                keys.set("rope.scaling.attn_factor", stated / (1.0 + 0.1 * factor()?.max(1.0).ln()));
+            }
+            for (name, usual) in [("beta_fast", 32.0), ("beta_slow", 1.0)] {
+                let is_usual = scaling.number(&[name])?.is_none_or(|beta| beta == usual);
+                ensure!(is_usual, "cannot convert YaRN with a {name} other than {usual}");
             }
         }
         "llama3" => {
@@ -176,6 +177,11 @@ fn rope(config: Config, head: u32, context: u32, keys: &mut Keys) -> Result<Opti
 /// How a Sentence Transformers model pools its tokens, numbered as `llama_pooling_type`.
 fn pooling(folder: &Path) -> Result<Option<u32>> {
     let modules = read_json(&folder.join("modules.json"))?;
+    for kind in modules.as_array().into_iter().flatten().filter_map(|module| module["type"].as_str()) {
+        if !["Transformer", "Pooling", "Normalize"].iter().any(|known| kind.ends_with(known)) {
+            warn!("the module {kind} is left out, so the embeddings will differ from those of Sentence Transformers");
+        }
+    }
     let is_pooling =
         |module: &&serde_json::Value| module["type"].as_str().is_some_and(|kind| kind.ends_with("Pooling"));
     let Some(module) = modules.as_array().into_iter().flatten().find(is_pooling) else { return Ok(None) };

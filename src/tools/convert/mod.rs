@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 use hearth::quantize::{self, Recipe, Source, Summary};
 use hearth_base::gguf::{Magic, Metadata};
+use hearth_base::sys::AtomicFile;
 use hearth_base::{During, Progress, Result, ensure, warn};
 
 use config::{Config, read_json};
@@ -39,6 +40,8 @@ pub(crate) const SIDE_FILES: [&str; 12] = [
     "chat_template.jinja",
 ];
 
+const INPUT_EXTENSIONS: [&str; 7] = ["safetensors", "bin", "pt", "json", "model", "txt", "jinja"];
+
 #[derive(Clone, Debug)]
 pub struct Options {
     pub recipe: Recipe,
@@ -60,11 +63,20 @@ impl Default for Options {
 
 /// Converts the checkpoint in `folder`. The output appears whole or not at all.
 pub fn convert(folder: &Path, output: &Path, options: &Options, progress: Progress) -> Result<Summary> {
+    let folders = std::iter::once(folder).chain(options.predictors.as_deref());
+    let files = folders.flat_map(std::fs::read_dir).flatten().flatten().map(|entry| entry.path());
+    let is_read = |path: &PathBuf| path.extension().is_some_and(|it| INPUT_EXTENSIONS.iter().any(|known| it == *known));
+    AtomicFile::spare(output, files.filter(is_read))?;
     let mut metadata = Metadata::default();
     let sources = read(folder, options, &mut metadata).during(|| folder.display())?;
     let magic = if options.predictors.is_some() { Magic::PowerInfer } else { Magic::Gguf };
     let quantizing = quantize::Options { recipe: Some(options.recipe), ..Default::default() };
     quantize::write(output, magic, metadata, sources, &quantizing, progress)
+}
+
+/// Refuses the checkpoint in `folder` if its `config.json` alone shows that it cannot be converted.
+pub(crate) fn check_config(folder: &Path) -> Result<()> {
+    Family::of(Config(&read_json(&folder.join("config.json"))?)).map(drop)
 }
 
 fn read(folder: &Path, options: &Options, metadata: &mut Metadata) -> Result<Vec<Source<'static>>> {
@@ -82,7 +94,9 @@ fn read(folder: &Path, options: &Options, metadata: &mut Metadata) -> Result<Vec
     metadata.set("general.name", options.name.as_deref().unwrap_or(&folder_name));
     describe_activation(config, family, options, metadata)?;
 
-    let form = Form { tied: config.flag("tie_word_embeddings")?.unwrap_or(family.tied), sparse };
+    let tied = config.flag("tie_word_embeddings")?.unwrap_or(family.tied);
+    let scaled = family.arch == "t5" && config.flag("scale_decoder_outputs")?.unwrap_or(tied);
+    let form = Form { tied, scaled, sparse };
     let mut sources = tensors::lay_out(checkpoint::open(folder)?, family, &sizes, form)?;
     let positions =
         sources.iter().find(|source| source.spec.name == "position_embd.weight").map(|table| table.spec.shape[1]);
@@ -103,13 +117,15 @@ fn describe_activation(config: Config, family: &Family, options: &Options, metad
         // ProSparse's published cut-off, for configurations that leave it out.
         metadata.set("hearth.ffn_activation_threshold", config.number(&["hidden_act_param"])?.unwrap_or(0.01));
     }
+    let gated_t5 = config.text(&["feed_forward_proj"])?.is_some_and(|kind| kind.starts_with("gated"));
+    let usual = if gated_t5 { "gelu" } else { family.activation };
     if options.predictors.is_some() {
         ensure!(
             activation.contains("relu"),
             "predictors need a ReLU-family model, and this one uses {activation}; if config.json is wrong, pass --activation"
         );
-    } else if activation != family.activation && (family.arch, activation) != ("t5", "gelu") {
-        warn!("only Hearth will run this file with {activation}; llama.cpp would silently use {}", family.activation);
+    } else if activation != usual {
+        warn!("only Hearth will run this file with {activation}; llama.cpp would silently use {usual}");
     }
     Ok(())
 }

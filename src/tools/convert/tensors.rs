@@ -12,15 +12,17 @@ use super::hparams::Sizes;
 /// Which tensors the file has beyond the family's usual ones.
 #[derive(Clone, Copy)]
 pub(super) struct Form {
-    /// The output head is the embedding table.
+    /// The output head is the embedding table, unless the checkpoint has a different one.
     pub tied: bool,
+    /// T5's: the head's input is divided by the root of its width. GGUF has no key for that, so the last norm takes it.
+    pub scaled: bool,
     /// PowerInfer's: `down` is stored by neuron, and only OPT may leave its head out.
     pub sparse: bool,
 }
 
 pub(super) fn lay_out(checkpoint: Tensors, family: &Family, sizes: &Sizes, form: Form) -> Result<Vec<Source<'static>>> {
     let mut rest: Tensors = checkpoint.into_iter().map(|(name, tensor)| (plain_name(&name), tensor)).collect();
-    let (mut sources, mut embeddings) = (Vec::new(), None);
+    let (mut sources, mut embeddings) = (Vec::new(), None::<Tensor>);
     for rule in family.rules.iter().copied().flatten() {
         let layers = match rule.to {
             to if !to.contains('#') => 1,
@@ -31,7 +33,9 @@ pub(super) fn lay_out(checkpoint: Tensors, family: &Family, sizes: &Sizes, form:
             let [from, mut to] = [rule.from, rule.to].map(|pattern| pattern.replace('#', &layer.to_string()));
             let mut take = |part: &str| from.split('|').find_map(|module| rest.remove(&format!("{module}.{part}")));
             let (mut weight, bias) = (take("weight"), take("bias"));
+            let is_own = |head: &Tensor| embeddings.as_ref().is_none_or(|table| !head.equals(table));
             match rule.to {
+                "output" if weight.as_ref().is_some_and(is_own) => {}
                 "token_embd" => embeddings.clone_from(&weight),
                 "output" if form.tied && form.sparse && family.arch != "opt" => weight = embeddings.take(),
                 "output" if form.tied => continue,
@@ -46,12 +50,16 @@ pub(super) fn lay_out(checkpoint: Tensors, family: &Family, sizes: &Sizes, form:
             if by_neuron {
                 to.push_str("_t");
             }
-            let made = weight_source(format!("{to}.weight"), weight, rule, sizes, by_neuron);
+            let made = if form.scaled && to == "dec.output_norm" {
+                let scale = |values: Vec<f32>| values.iter().map(|x| x / (sizes.embd as f32).sqrt()).collect();
+                vector(weight, rule, sizes).map(|values| vector_source(format!("{to}.weight"), scale(values)))
+            } else {
+                weight_source(format!("{to}.weight"), weight, rule, sizes, by_neuron)
+            };
             sources.push(made.during(|| format!("tensor {from}.weight"))?);
             if let Some(bias) = bias {
-                sources.push(
-                    bias_source(format!("{to}.bias"), bias, rule, sizes).during(|| format!("tensor {from}.bias"))?,
-                );
+                let values = vector(bias, rule, sizes).during(|| format!("tensor {from}.bias"))?;
+                sources.push(vector_source(format!("{to}.bias"), values));
             }
         }
     }
@@ -92,7 +100,7 @@ pub(super) fn vector_source(name: String, values: Vec<f32>) -> Source<'static> {
 }
 
 fn weight_source(name: String, tensor: Tensor, rule: &Rule, sizes: &Sizes, by_neuron: bool) -> Result<Source<'static>> {
-    let (outputs, Some(inputs)) = rule.shape else { return bias_source(name, tensor, rule, sizes) };
+    let (outputs, Some(inputs)) = rule.shape else { return Ok(vector_source(name, vector(tensor, rule, sizes)?)) };
     let stored = if rule.layout == Layout::Transposed { [inputs, outputs] } else { [outputs, inputs] };
     check_shape(&tensor, &stored.map(|dim| sizes.of(dim)))?;
     let (rows, cols, reader) = (tensor.shape[0], tensor.shape[1], tensor.reader()?);
@@ -113,11 +121,11 @@ fn weight_source(name: String, tensor: Tensor, rule: &Rule, sizes: &Sizes, by_ne
 }
 
 /// A vector with one value per output, which follows the order of its matrix's rows.
-fn bias_source(name: String, tensor: Tensor, rule: &Rule, sizes: &Sizes) -> Result<Source<'static>> {
+fn vector(tensor: Tensor, rule: &Rule, sizes: &Sizes) -> Result<Vec<f32>> {
     check_shape(&tensor, &[sizes.of(rule.shape.0)])?;
     let mut stored = vec![0.0; tensor.shape[0]];
     tensor.reader()?.read(0, &mut stored);
-    Ok(vector_source(name, (0..stored.len()).map(row_order(rule.layout, sizes)).map(|row| stored[row]).collect()))
+    Ok((0..stored.len()).map(row_order(rule.layout, sizes)).map(|row| stored[row]).collect())
 }
 
 /// Reads a band of a `rows` by `cols` matrix's columns, from column `first`, each as a row of `out`.

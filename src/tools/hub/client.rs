@@ -14,7 +14,8 @@ use ureq::http::{Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, RequestBuilder};
 
-use super::name::{ModelName, is_digest, is_relative_path};
+use super::name::{ModelName, is_digest};
+use crate::paths::is_relative_path;
 
 const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 const PATH: &AsciiSet = &SEGMENT.remove(b'/');
@@ -164,6 +165,10 @@ impl<'a> Client<'a> {
     /// One attempt at appending what `file` still lacks.
     fn resume(&self, remote: &Remote, file: &mut File, label: &str, progress: Progress) -> Result<(), Failure> {
         let mut have = file.seek(io::SeekFrom::End(0))?;
+        // Interrupted while its hash was being checked.
+        if have > 0 && remote.size == Some(have) && is_digest(&remote.etag, 64) {
+            return Ok(());
+        }
         let mut request = self.agent.get(&remote.url);
         if have > 0 && remote.size.is_some_and(|size| have < size) {
             request = request.header("Range", format!("bytes={have}-"));

@@ -15,7 +15,6 @@ use hearth_base::{During, Progress, Result, err};
 use cache::Cache;
 use client::{Client, Failure, Listing};
 pub use name::ModelName;
-pub(crate) use name::is_relative_path;
 
 /// Where the hub and its cache are.
 #[derive(Clone)]
@@ -121,8 +120,14 @@ impl Hub {
             }
             cache.link(commit, file, &remote.etag).during(unwritable)
         };
-        for file in files.iter().filter(|file| !cache.snapshot(commit).join(file).is_file()) {
-            fetch_file(file).during(|| file.clone())?;
+        for file in &files {
+            if !cache.snapshot(commit).join(file).is_file() {
+                fetch_file(file).during(|| file.clone())?;
+            }
+            // It comes before the weights, which may take an hour.
+            if file == "config.json" {
+                crate::convert::check_config(&cache.snapshot(commit))?;
+            }
         }
         cache.record(&name.revision, commit).during(unwritable)?;
         Ok(snapshot(&cache, commit.clone(), &files))
@@ -145,7 +150,7 @@ fn snapshot(cache: &Cache, commit: String, files: &[String]) -> Snapshot {
 }
 
 /// `$XDG_CACHE_HOME`, or `~/.cache`, which is where the hub's clients look on every platform.
-pub fn user_cache() -> Result<PathBuf> {
+pub(crate) fn user_cache() -> Result<PathBuf> {
     let folder = path_variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
     folder.ok_or_else(|| err!("there is no home folder to keep models in; set XDG_CACHE_HOME"))
 }

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use crate::paths::is_relative_path;
 use hearth_base::{Error, Result, ensure};
 
 /// `OWNER/NAME[@REVISION][:TAG]`.
@@ -49,11 +50,6 @@ impl fmt::Display for ModelName {
             revision => write!(out, "@{revision}"),
         }
     }
-}
-
-/// Whether joining `path` to a folder stays inside that folder, on every platform.
-pub(crate) fn is_relative_path(path: &str) -> bool {
-    path.split('/').all(|part| !matches!(part, "" | "." | "..") && !part.contains(['\\', ':', '\0']))
 }
 
 /// Whether `text` is a hexadecimal digest of `digits` digits.

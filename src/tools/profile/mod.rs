@@ -42,6 +42,7 @@ pub fn profile(path: &Path, options: &Options, progress: Progress) -> Result<Pro
         "the report's name must end in .svg or .html, unlike {}",
         report.display()
     );
+    AtomicFile::spare(&report, model.files().paths.iter().chain(&options.text))?;
     let is_placed =
         calibration::spec_of(&model).layers.iter().any(|it| !matches!(it.ffn.body, hearth::model::spec::Ffn::Dense(_)));
     let (mut report_file, profile) = (AtomicFile::create(&report)?, Some(profile).filter(|_| is_placed));

@@ -146,16 +146,13 @@ pub fn sparsify(input: &Path, output: &Path, options: &Options, progress: Progre
     let Options { max_kl, min_recall, threads, .. } = *options;
     ensure!(max_kl >= 0.0 && max_kl.is_finite(), "the KL budget must be zero or more, not {max_kl}");
     ensure!((0.5..=1.0).contains(&min_recall), "the least recall must be from 0.5 to 1, not {min_recall}");
-    let is_output =
-        |path: &Path| output.canonicalize().is_ok_and(|output| path.canonicalize().is_ok_and(|it| it == output));
-    ensure!(!is_output(input), "{} is the input; choose another output", output.display());
-    ensure!(!options.text.as_deref().is_some_and(is_output), "{} is the text; choose another output", output.display());
     // A place that cannot be written to should not take minutes to find.
     drop(AtomicFile::create(output)?);
 
     let overrides =
         Vec::from_iter(options.activation.iter().map(|name| ("hearth.ffn_activation".into(), name.as_str().into())));
     let model = calibration::load(Source::Path(input), overrides.clone())?;
+    AtomicFile::spare(output, model.files().paths.iter().chain(&options.text))?;
     ensure!(model.files().magic == Magic::Gguf, "{} is already sparse; start from a dense GGUF", input.display());
     let by_neuron = !predictors::eligible(&model).is_empty();
     if !by_neuron {
@@ -163,7 +160,8 @@ pub fn sparsify(input: &Path, output: &Path, options: &Options, progress: Progre
         ensure!(
             max_kl > 0.0,
             "a KL of 0 cannot be met: only FFNs with a ReLU-family activation have exact sparsity, and this model has \
-             none. Raise --max-kl, or name its activation with --activation"
+             none outside routed experts in a type that can be moved. Raise --max-kl, or name its \
+             activation with --activation"
         );
     }
     let tokens = options.tokens.unwrap_or(if is_large(&model) { 2560 } else { 6400 } * if by_neuron { 2 } else { 1 });

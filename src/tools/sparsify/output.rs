@@ -74,8 +74,7 @@ fn contents<'a>(input: &'a Files, edits: &'a Edits<'_>) -> Vec<(TensorSpec, Vec<
 
 /// Holds one rearranged matrix at a time.
 pub fn write(out: impl Write, input: &Files, edits: &Edits<'_>, team: &Team<'_>, progress: Progress) -> Result<()> {
-    let mut metadata = input.metadata.clone();
-    metadata.retain(|key| !key.starts_with("split."));
+    let mut metadata = input.metadata.unsplit()?;
     // Rows of codes then start on cache lines.
     metadata.set("general.alignment", 64u32);
     metadata.set(VERSION_KEY, VERSION);

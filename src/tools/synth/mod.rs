@@ -26,6 +26,9 @@ use layout::{Layout, Twin};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+/// An empty file that shows a folder of profiles to be ours to replace.
+const MARK: &str = "synthetic";
+
 /// The files that [`generate`] wrote.
 #[derive(Clone, Debug)]
 pub struct Written {
@@ -38,11 +41,8 @@ pub struct Written {
 pub fn generate(folder: &Path, options: &Options, progress: Progress) -> Result<Written> {
     options.check()?;
     let (sparse, profile) = (folder.join("synthetic.powerinfer.gguf"), folder.join("activation"));
-    ensure!(
-        sparse.exists() || !profile.exists(),
-        "{} belongs to another model; choose a new folder",
-        profile.display()
-    );
+    let is_free = !profile.exists() || profile.join(MARK).exists();
+    ensure!(is_free, "{} belongs to another model; choose a new folder", profile.display());
     let (tokenizer, vocab_size) = vocabulary::metadata(options)?;
     std::fs::create_dir_all(folder).during(|| format!("cannot create {}", folder.display()))?;
 
@@ -97,6 +97,7 @@ fn write_model(
 fn write_profile(folder: &Path, layout: &Layout, firing: &[f32]) -> Result<()> {
     const TOKENS: f32 = 1e6;
     std::fs::create_dir_all(folder).during(|| format!("cannot create {}", folder.display()))?;
+    AtomicFile::create(&folder.join(MARK))?.commit()?;
     for (layer, neurons) in layout.neurons.iter().enumerate() {
         let counts: Vec<_> = neurons.iter().map(|&neuron| (firing[neuron] * TOKENS).round()).collect();
         let mut file = AtomicFile::create(&folder.join(format!("activation_{layer}.pt")))?;

@@ -5,6 +5,9 @@ use hearth_base::{Error, Result, ensure, err};
 use std::path::PathBuf;
 use std::str::FromStr;
 
+/// The variance that all FFNs together add to the residual stream.
+const GROWTH: f32 = 0.6;
+
 /// The architectures that PowerInfer files have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Arch {
@@ -69,8 +72,6 @@ pub struct Options {
     pub precision: f32,
     /// The part of the gate that the predictor cannot see.
     pub noise: f32,
-    /// The variance that all FFNs together add to the residual stream.
-    pub growth: f32,
     /// Stored as `powerinfer.sparse_threshold`.
     pub threshold: Option<f32>,
     /// Falcon without `attn_norm_2`.
@@ -101,7 +102,6 @@ impl Default for Options {
             hot_share: 0.8,
             precision: 0.8,
             noise: 0.15,
-            growth: 0.6,
             threshold: None,
             single_norm: false,
             dense_twin: true,
@@ -146,7 +146,7 @@ impl Options {
 
     /// The variance that one FFN adds to the residual stream. Attention adds less.
     pub(super) fn growth_per_layer(&self) -> f32 {
-        self.growth / self.layers as f32
+        GROWTH / self.layers as f32
     }
 
     /// A Q4_0 model's head is Q6_K where its rows allow, as the Q4_0 recipe makes it.
@@ -175,7 +175,6 @@ impl Options {
             ("hot-share", self.hot_share, 0.2..=1.0),
             ("precision", self.precision, 0.01..=1.0),
             ("noise", self.noise, 0.0..=100.0),
-            ("growth", self.growth, 0.0..=100.0),
         ] {
             ensure!(range.contains(&value), "{name} must be from {} to {}, not {value}", range.start(), range.end());
         }
