@@ -4,8 +4,10 @@
 //! lacks. So a new architecture is fuzzed as soon as it loads.
 
 use hearth::model::ARCHITECTURES;
+use hearth::model::sparsified::{SHORTLIST_KEY, VERSION, VERSION_KEY};
 use hearth::{DType, Depth, LoadOptions, Model, Source};
 use hearth_base::gguf::{Array, Gguf, Magic, Metadata, TensorSpec, Writer};
+use hearth_base::quant::columns::Coding;
 
 use crate::choices::Choices;
 use crate::{host, vocabularies};
@@ -70,6 +72,22 @@ const OPTIONAL: &[&str] = &[
     "token_types.weight",
 ];
 
+/// The same for a file from `hearth sparsify`.
+const SPARSIFIED: &[&str] = &[
+    "blk.0.attn_q.cuts",
+    "blk.0.attn_qkv.cuts",
+    "blk.0.attn_output.cuts",
+    "blk.0.ffn_gate.cuts",
+    "blk.0.ffn_up.cuts",
+    "blk.0.ffn_down.cuts",
+    "blk.0.ffn_down_t.weight",
+    "blk.0.ffn_down_t.codes",
+    "blk.0.ffn_predictor.bias",
+    "blk.0.ffn_predictor.codes",
+    "output_screen.bias",
+    "output_screen.codes",
+];
+
 /// A file's header, free to change before it is written.
 struct Outline {
     magic: Magic,
@@ -87,20 +105,41 @@ impl Outline {
     /// Adds or reshapes a tensor. One of the first layer goes for the second too, which saves asking.
     fn put(&mut self, name: &str, shape: &[usize], dtype: DType) {
         let whole_blocks = shape.len() > 1 && shape[0].is_multiple_of(dtype.block_len());
-        let dtype = if whole_blocks { dtype } else { DType::F32 };
+        let is_raw = name.ends_with(".codes") || name.ends_with(".headers");
+        let dtype = if is_raw {
+            DType::I8
+        } else if whole_blocks {
+            dtype
+        } else {
+            DType::F32
+        };
         for name in [name.to_owned(), name.replace("blk.0.", "blk.1.")] {
             self.tensors.retain(|tensor| tensor.name != name);
             self.tensors.push(TensorSpec { name, dtype, shape: shape.to_vec() });
         }
     }
 
+    /// Meets a complaint that the codes and headers of a matrix do not fit it.
+    fn recode(&mut self, complaint: &str, coding: Coding) -> Option<()> {
+        let (name, sizes) = complaint.split_once(": tensors ")?.1.split_once(".codes and .headers do not fit ")?;
+        let (inputs, outputs) = sizes.strip_suffix(" weights")?.split_once(" x ")?;
+        let (inputs, outputs) = (inputs.parse().ok()?, outputs.parse().ok()?);
+        for (part, shape) in ["codes", "headers"].into_iter().zip(coding.shapes(inputs, outputs)) {
+            self.put(&format!("{name}.{part}"), &shape, DType::I8);
+        }
+        (coding.fits(inputs, outputs) && !coding.is_float()).then_some(())
+    }
+
     /// Meets the loader's complaints about tensors, one at a time, until it has none or another kind.
-    fn grow(&mut self, dtype: DType, any_length: impl Fn(&str) -> usize) -> Option<()> {
+    fn grow(&mut self, dtype: DType, coding: Coding, any_length: impl Fn(&str) -> usize) -> Option<()> {
         for _ in 0..400 {
             let path = host::write("outline.gguf", &self.header()?);
             let options = LoadOptions { depth: Depth::Header, ..Default::default() };
             let Err(complaint) = Model::load(Source::Path(&path), options) else { break };
             let complaint = complaint.to_string();
+            if self.recode(&complaint, coding).is_some() {
+                continue;
+            }
             let Some((name, fault)) = complaint.split_once(": tensor ").and_then(|(_, rest)| rest.split_once(' '))
             else {
                 break;
@@ -122,13 +161,18 @@ impl Outline {
 /// The header of the model that `choices` describe. Its first byte picks the architecture.
 pub fn header(choices: &mut Choices<'_>, vocabulary: Option<Metadata>) -> Option<Vec<u8>> {
     let arch = choices.pick(ARCHITECTURES).name;
-    let magic = choices.pick(&[Magic::Gguf, Magic::PowerInfer, Magic::Gguf, Magic::Gguf]);
+    let magic = choices.pick(&[Magic::Gguf, Magic::PowerInfer, Magic::Gguf, Magic::Hearth]);
     let mut outline = Outline { magic, metadata: Metadata::default(), tensors: Vec::new() };
-    for name in OPTIONAL.iter().filter(|_| choices.below(4) == 1) {
+    let sparsified = if magic == Magic::Hearth { SPARSIFIED } else { &[] };
+    for name in sparsified.iter().chain(OPTIONAL).filter(|_| choices.below(4) == 1) {
         outline.put(name, &[1, 1, 1, 2], DType::F32);
     }
     let metadata = &mut outline.metadata;
     metadata.set("general.architecture", arch);
+    if magic == Magic::Hearth {
+        metadata.set(VERSION_KEY, VERSION);
+        metadata.set(SHORTLIST_KEY, choices.pick(&[8, 1, HUGE]));
+    }
     SIZES.iter().for_each(|(key, sizes)| drop(metadata.set(&format!("{arch}.{key}"), choices.pick(sizes))));
     NUMBERS.iter().for_each(|(key, numbers)| drop(metadata.set(&format!("{arch}.{key}"), choices.pick(numbers))));
     metadata.set(&format!("{arch}.rope.scaling.type"), choices.pick(&["linear", "yarn", "longrope", "none"]));
@@ -142,7 +186,7 @@ pub fn header(choices: &mut Choices<'_>, vocabulary: Option<Metadata>) -> Option
     let tokens = vocabulary.array("tokenizer.ggml.tokens").ok()?.map_or(24, Array::len);
     let weight_types: Vec<_> = DType::ALL.iter().copied().filter(|dtype| dtype.is_weight()).collect();
     let (dtype, length) = (choices.pick(&weight_types), choices.pick(&[64, 32, 1, 3, 33, 256]));
-    outline.grow(dtype, |name| match name {
+    outline.grow(dtype, choices.pick(&Coding::ALL), |name| match name {
         "token_embd.weight" => tokens,
         _ if name.contains("conv1d") => length.min(4),
         _ => length,
@@ -166,6 +210,26 @@ pub fn with_data(header: &[u8]) -> Vec<u8> {
 /// The choices for an ordinary model of an architecture, perhaps with experts or in PowerInfer's format.
 pub fn ordinary(arch: &str, sparse: bool, experts: bool) -> [u8; 3] {
     [ARCHITECTURES.iter().position(|known| known.name == arch).unwrap() as u8, sparse.into(), experts.into()]
+}
+
+/// The choices for a sparsified llama with these of the tensors that only such a file has, 64 wide and with 1-bit codes.
+pub fn sparsified(tensors: &[&str]) -> Vec<u8> {
+    let mut choices = vec![ordinary("llama", false, false)[0], 3];
+    choices.extend(SPARSIFIED.iter().chain(OPTIONAL).map(|name| u8::from(tensors.contains(name))));
+    // The shortlist and the width; then the defaults up to the activation, which is ReLU, and up to the coding.
+    choices.extend([0, 1]);
+    choices.extend([0].repeat(SIZES.len() + NUMBERS.len() + 1));
+    choices.extend([2, 0, 0, Coding::ALL.iter().position(|coding| *coding == Coding::Levels(1)).unwrap() as u8]);
+    choices
+}
+
+/// The header of a sample in `tests/fixtures`, without its vocabulary.
+pub fn sample_header(name: &str) -> Vec<u8> {
+    let path = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(name);
+    let Gguf { magic, mut metadata, tensors, .. } = Gguf::parse_header(&std::fs::read(path).unwrap()).unwrap();
+    metadata.retain(|key| !key.starts_with("tokenizer."));
+    vocabularies::absent().iter().for_each(|(key, value)| drop(metadata.set(key, value.clone())));
+    Outline { magic, metadata, tensors: tensors.into_iter().map(|tensor| tensor.spec).collect() }.header().unwrap()
 }
 
 /// A whole ordinary model that can tokenize.

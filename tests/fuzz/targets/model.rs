@@ -23,6 +23,8 @@ const FILE: u8 = 1;
 const ADAPTER: u8 = 2;
 /// The choices of [`models::header`], which give sizes that agree with each other.
 const DESCRIPTION: u8 = 3;
+/// A mode that also runs the model from disk.
+const STREAMED: u8 = 4;
 
 pub fn seeds() -> Vec<Vec<u8>> {
     let dense = ARCHITECTURES.iter().map(|arch| models::ordinary(arch.name, false, false));
@@ -32,7 +34,18 @@ pub fn seeds() -> Vec<Vec<u8>> {
     for choices in dense.chain(sparse).chain(experts) {
         seeds.push([&[HEADER, 0], &models::header(&mut Choices(&choices), None).unwrap()[..]].concat());
     }
+    for choices in [models::ordinary("llama", true, false), models::ordinary("gpt-oss", false, true)] {
+        seeds.push([&[DESCRIPTION, STREAMED], &choices[..], &[0; 64]].concat());
+    }
     seeds.push([&[DESCRIPTION, 0], &models::ordinary("llama", false, false)[..], &[0; 64]].concat());
+    for name in ["sparsified/v1-thresholds.gguf", "sparsified/v1-neurons.gguf"] {
+        seeds.push([&[HEADER, 0], &models::sample_header(name)[..]].concat());
+    }
+    let thresholds = ["blk.0.attn_q.cuts", "blk.0.ffn_down.cuts", "output_screen.bias", "output_screen.codes"];
+    let neurons = ["blk.0.ffn_down_t.weight", "blk.0.ffn_predictor.bias", "blk.0.ffn_predictor.codes"];
+    for tensors in [&thresholds[..], &neurons] {
+        seeds.push([&[DESCRIPTION, 0], &models::sparsified(tensors)[..]].concat());
+    }
     seeds.push([&[FILE, 0], &models::file("bert")[..]].concat());
     seeds
 }
@@ -52,6 +65,9 @@ pub fn run(input: &[u8]) -> bool {
         no_alloc: bit(2) && bit(3) && bit(4),
         ..Default::default()
     };
+    if mode & 15 == STREAMED {
+        stream(&file);
+    }
     let Some(model) = Model::load(&file, params) else { return false };
     describe(&model);
     let cache = [GGML_TYPE_F16, GGML_TYPE_F32, GGML_TYPE_Q8_0, GGML_TYPE_Q4_0][usize::from(mode >> 6)];
@@ -66,6 +82,20 @@ pub fn run(input: &[u8]) -> bool {
     }
     context.decode(&mut [0]);
     true
+}
+
+/// The same file with its cold weights left on disk. C callers can ask for that only for the whole process.
+fn stream(file: &[u8]) {
+    let ram_budget = Some(file.len() as u64 / 8 * 7);
+    let options = hearth::LoadOptions { ram_budget, offload: hearth::Offload::CPU_ONLY, ..Default::default() };
+    let Ok(model) = hearth::Model::load(hearth::Source::Path(&host::write("cold.gguf", file)), options) else { return };
+    let options = hearth::ContextOptions { context: 256, threads: 1, batch_threads: 1, ..Default::default() };
+    let Ok(mut context) = hearth::Context::new(model, options) else { return };
+    for (tokens, start) in [(&[0; 9][..], 0), (&[0], 9)] {
+        let mut batch = hearth::Batch::default();
+        batch.push_run(tokens, start, 0);
+        drop(context.decode(&batch));
+    }
 }
 
 fn describe(model: &Model) {
