@@ -1,4 +1,4 @@
-//! Generating a token allocates nothing.
+//! Generating a token allocates nothing. There is no test runner here, as its thread would allocate too.
 
 #![allow(unsafe_code)]
 
@@ -29,8 +29,7 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-#[test]
-fn generation_allocates_nothing_once_it_is_warm() {
+fn main() {
     for name in ["llama.powerinfer", "falcon.powerinfer", "sparsified/v1-thresholds", "sparsified/v1-neurons"] {
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("fixtures/{name}.gguf"));
         let model =
@@ -42,8 +41,6 @@ fn generation_allocates_nothing_once_it_is_warm() {
         let (mut batch, mut token, mut warm) = (Batch::default(), 1, 0);
         for pos in 0..1024 {
             if pos == 32 {
-                // The test runner's own thread and a worker that starts late allocate too.
-                std::thread::sleep(std::time::Duration::from_millis(300));
                 warm = ALLOCATIONS.load(Relaxed);
             }
             batch.clear();

@@ -29,8 +29,7 @@ mod transposed;
 mod vector;
 
 pub use input::{GROUP, Input, InputGroup};
-pub use multiply::FEW_TOKENS;
-pub use multiply::Sums;
+pub use multiply::{FEW_TOKENS, Sums};
 pub use rows::Rows;
 pub use transposed::{SPAN, SpanSums, Terms};
 pub use vector::MAX_LANES;
