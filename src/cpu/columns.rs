@@ -4,8 +4,8 @@ use crate::Isa;
 use crate::simd::float::math::zip_map;
 use crate::simd::float::{Simd, Vector, vectorized};
 use crate::simd::weights::columns::{Band, FEW_TOKENS, Room};
-use crate::simd::weights::{GROUP, Input, InputGroup, Kernels};
-use crate::workspace::grown;
+use crate::simd::weights::{GROUP, InputGroup, Kernels};
+use crate::workspace::{grown, input_of};
 use hearth_base::Result;
 use hearth_base::quant::columns::{Columns, STRIP};
 use hearth_base::sys::parts::{Chain, Chunks, Tiles};
@@ -160,18 +160,11 @@ fn cut(values: &mut [f32], centres: &[f32], limits: &[f32]) {
 }
 
 fn batch(team: &Team<'_>, workspace: &mut ColumnWorkspace, x: &[f32], products: &mut [ColumnProduct<'_>]) -> u64 {
-    /// Groups that are worth a task.
-    const TASK_GROUPS: usize = 512;
-
     let ColumnWorkspace { kernels, groups, workers, .. } = workspace;
     assert!(products.iter().all(|product| product.cuts.is_none()));
     let matrices: [_; FUSED] = std::array::from_fn(|set| products[set.min(products.len() - 1)].matrix);
     let (cols, is_float) = (matrices[0].inputs, matrices.iter().all(|matrix| matrix.coding.is_float()));
-    let groups = grown(groups, if is_float { 0 } else { x.len() / GROUP });
-    team.each(Chunks::new(groups, TASK_GROUPS), |task, groups, _| {
-        kernels.quantize(&x[task * TASK_GROUPS * GROUP..], groups);
-    });
-    let input = Input { floats: x, groups, cols, tokens: x.len() / cols };
+    let input = input_of(team, kernels, x, cols, (!is_float).then_some(groups));
 
     let bytes = products.iter().map(|product| product.matrix.codes.len() + product.matrix.headers.len()).sum::<usize>();
     let task_tokens = input.tokens.div_ceil(input.tokens.div_ceil(TASK_TOKENS).max(1)).next_multiple_of(12);

@@ -24,8 +24,8 @@ pub use columns::{ColumnProduct, ColumnWorkspace, Cuts, multiply_columns};
 pub use delta_rule::{DeltaStep, delta_rule};
 pub use elementwise::{add, add_scaled, dot, mul, scale, sigmoid, softcap, softmax};
 pub use ffn::{
-    DenseFfn, FfnWork, Predictor, Selection, SparseFfn, dense_ffn, predict, row_products, select_by_score, sparse_ffn,
-    sparse_hidden,
+    DenseFfn, FfnWork, Neurons, Predictor, Selection, SparseFfn, dense_ffn, predict, row_products, select_by_score,
+    sparse_ffn, sparse_hidden,
 };
 pub use isa::Isa;
 pub use kv::{KvLayer, KvShape};

@@ -109,16 +109,29 @@ impl Multiplier {
         cols: usize,
         mut matrices: impl Iterator<Item = Matrix<'m>>,
     ) -> (Input<'a>, &'a mut [Worker]) {
-        /// Groups that are worth a task.
-        const TASK_GROUPS: usize = 512;
-
         assert!(cols > 0 && x.len().is_multiple_of(cols), "{} values are not rows of {cols}", x.len());
         let kernels = self.kernels;
-        let count = if matrices.any(|matrix| kernels.needs_groups(matrix.dtype)) { x.len() / GROUP } else { 0 };
-        let groups = grown(&mut self.groups, count);
-        team.each(Chunks::new(groups, TASK_GROUPS), |task, groups, _| {
-            kernels.quantize(&x[task * TASK_GROUPS * GROUP..], groups);
-        });
-        (Input { floats: x, groups, cols, tokens: x.len() / cols }, grown(&mut self.workers, team.size()))
+        let needs_groups = matrices.any(|matrix| kernels.needs_groups(matrix.dtype));
+        let input = input_of(team, kernels, x, cols, needs_groups.then_some(&mut self.groups));
+        (input, grown(&mut self.workers, team.size()))
     }
+}
+
+/// The rows of `x`, also quantized into `groups` if that is given.
+#[inline]
+pub(crate) fn input_of<'a>(
+    team: &Team<'_>,
+    kernels: &Kernels,
+    x: &'a [f32],
+    cols: usize,
+    groups: Option<&'a mut Vec<InputGroup>>,
+) -> Input<'a> {
+    /// Groups that are worth a task.
+    const TASK_GROUPS: usize = 512;
+
+    let groups = groups.map_or(&mut [][..], |groups| grown(groups, x.len() / GROUP));
+    team.each(Chunks::new(groups, TASK_GROUPS), |task, groups, _| {
+        kernels.quantize(&x[task * TASK_GROUPS * GROUP..], groups);
+    });
+    Input { floats: x, groups, cols, tokens: x.len() / cols }
 }

@@ -12,7 +12,9 @@ use fastrand::Rng;
 use hearth_base::quant::{DType, Matrix};
 use hearth_base::sys::Buffer;
 use hearth_base::sys::pool::{Pool, Team};
-use hearth_cpu::{Activation, DenseFfn, Product, Selection, SparseFfn, Workspace, dense_ffn, matmul, sparse_ffn};
+use hearth_cpu::{
+    Activation, DenseFfn, Neurons, Product, Selection, SparseFfn, Workspace, dense_ffn, matmul, sparse_ffn,
+};
 use std::collections::HashMap;
 use std::hint::black_box;
 use std::time::{Duration, Instant};
@@ -84,12 +86,13 @@ impl Case {
             Kind::Matrix => matmul(team, workspace, x, &mut [Product { weights: up, out }]),
             Kind::Dense => {
                 let (gate, down, activation) = (Some(next(rows, cols)), next(cols, rows), Activation::Silu);
-                let ffn = DenseFfn { gate, up, down, up_bias: None, activation, relu_up: false };
+                let ffn = DenseFfn { neurons: Neurons { gate, up, up_bias: None, activation, relu_up: false }, down };
                 return dense_ffn(team, workspace, &ffn, x, out).bytes;
             }
             Kind::Sparse => {
                 let (gate, down_t, activation) = (Some(next(rows, cols)), next(rows, cols), Activation::Relu);
-                let ffn = SparseFfn { gate, up, down_t, up_bias: None, activation, relu_up: false };
+                let ffn =
+                    SparseFfn { neurons: Neurons { gate, up, up_bias: None, activation, relu_up: false }, down_t };
                 return sparse_ffn(team, workspace, &ffn, x, &self.selection, out).unwrap().bytes;
             }
         }

@@ -12,16 +12,11 @@ use hearth_base::sys::parts::Tiles;
 use hearth_base::sys::pool::Team;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// `down * h`, where `h` is `activation(gate * x) * (up * x + up_bias)`, or `activation(up * x + up_bias)`.
+/// `down * h`, where `h` holds the neurons' values.
 #[derive(Clone, Copy)]
 pub struct DenseFfn<'a> {
-    pub gate: Option<Matrix<'a>>,
-    pub up: Matrix<'a>,
+    pub neurons: Neurons<'a>,
     pub down: Matrix<'a>,
-    pub up_bias: Option<&'a [f32]>,
-    pub activation: Activation,
-    /// Whether the factor that multiplies the gate passes a ReLU too.
-    pub relu_up: bool,
 }
 
 /// Writes the FFN of each row of `x` to `out`. Rows of `up` that a ReLU-family gate zeroes are skipped.
@@ -32,9 +27,8 @@ pub fn dense_ffn(
     x: &[f32],
     out: &mut [f32],
 ) -> FfnWork {
-    let DenseFfn { gate, up, down, up_bias, activation, relu_up } = *ffn;
+    let DenseFfn { neurons: neurons @ Neurons { gate, up, activation, .. }, down } = *ffn;
     assert!(down.cols == up.rows);
-    let neurons = Neurons { gate, up, up_bias, activation, relu_up };
     let Workspace { multiplier, hidden, .. } = workspace;
     let hidden = grown(hidden, x.len() / up.cols * up.rows);
     let bytes = match gate.is_some() && activation.is_sparse() {

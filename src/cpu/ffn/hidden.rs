@@ -1,8 +1,7 @@
 //! The hidden layer of a sparse FFN by itself, for a `down` matrix that [`sparse_ffn`](super::sparse_ffn) cannot read.
 
 use super::neurons::{BATCH, CHUNK, Mask, Neurons};
-use super::selection::low_bits;
-use super::{FfnWork, Selection, SparseFfn, set_bits};
+use super::{FfnWork, Selection, set_bits};
 use crate::workspace::Workspace;
 use hearth_base::sys::parts::Tiles;
 use hearth_base::sys::pool::Team;
@@ -11,30 +10,25 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 /// The chunks in a task for one token: several, as each task starts by waiting for its first rows.
 const TOKEN_CHUNKS: usize = 3;
 
-/// Writes every neuron's value for each row of `x` to `hidden`: zero unless it is selected. `down_t` is not read.
+/// Writes every neuron's value for each row of `x` to `hidden`: zero unless it is selected.
 pub fn sparse_hidden(
     team: &Team<'_>,
     workspace: &mut Workspace,
-    ffn: &SparseFfn<'_>,
+    all: &Neurons<'_>,
     x: &[f32],
     selection: &Selection,
     hidden: &mut [f32],
 ) -> FfnWork {
-    let SparseFfn { gate, up, up_bias, activation, relu_up, .. } = *ffn;
-    let (all, kernels) = (Neurons { gate, up, up_bias, activation, relu_up }, workspace.multiplier.kernels);
+    let (up, kernels) = (all.up, workspace.multiplier.kernels);
     let (input, workers) = workspace.multiplier.prepare(team, x, up.cols, all.matrices());
     let (evaluated, bytes) = (AtomicU64::new(0), AtomicU64::new(0));
-    let mask_of = |token: usize, first: usize| -> Mask {
-        let word = |at: usize| selection.words(token).get(at).map_or(0, |word| word & low_bits(up.rows - 64 * at));
-        std::array::from_fn(|index| word(first / 64 + index))
-    };
     let task_neurons = if input.tokens == 1 { TOKEN_CHUNKS * CHUNK } else { CHUNK };
     let tiles = Tiles::new(&mut hidden[..input.tokens * up.rows], up.rows, BATCH, task_neurons);
     team.each_with(tiles, workers, |_, mut tile, worker| {
         let (neurons, first) = (all.slice(tile.cols()), tile.cols().start);
         tile.rows().for_each(|token| tile.row(token).fill(0.0));
         if input.tokens == 1 {
-            let masks: [Mask; TOKEN_CHUNKS] = std::array::from_fn(|chunk| mask_of(0, first + chunk * CHUNK));
+            let masks: [Mask; TOKEN_CHUNKS] = std::array::from_fn(|chunk| selection.mask(0, first + chunk * CHUNK));
             let mut list = [0; TOKEN_CHUNKS * CHUNK];
             let slots = list.iter_mut().zip(set_bits(masks.as_flattened()));
             let len = slots.map(|(slot, neuron)| *slot = neuron as u32).count();
@@ -48,7 +42,7 @@ pub fn sparse_hidden(
             return;
         }
         let masks = &mut [Mask::default(); BATCH][..tile.rows().len()];
-        masks.iter_mut().zip(tile.rows()).for_each(|(mask, token)| *mask = mask_of(token, first));
+        masks.iter_mut().zip(tile.rows()).for_each(|(mask, token)| *mask = selection.mask(token, first));
         evaluated.fetch_add(masks.as_flattened().iter().map(|word| u64::from(word.count_ones())).sum(), Relaxed);
         bytes.fetch_add(neurons.of_batch(kernels, input.slice(tile.rows()), masks, worker), Relaxed);
         for ((token, mask), values) in tile.rows().zip(masks).zip(worker.values.chunks(CHUNK)) {

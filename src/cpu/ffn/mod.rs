@@ -9,6 +9,7 @@ mod sparse;
 
 pub use dense::{DenseFfn, dense_ffn};
 pub use hidden::sparse_hidden;
+pub use neurons::Neurons;
 pub use products::row_products;
 pub(crate) use selection::reaching;
 pub use selection::{Predictor, Selection, predict, select_by_score};

@@ -15,22 +15,23 @@ pub const BATCH: usize = 128;
 /// One token's neurons within a chunk.
 pub type Mask = [u64; CHUNK / 64];
 
-/// The weights that make an FFN's hidden layer.
+/// An FFN's hidden layer: `activation(gate * x) * (up * x + up_bias)`, or `activation(up * x + up_bias)`.
 #[derive(Clone, Copy)]
 pub struct Neurons<'a> {
     pub gate: Option<Matrix<'a>>,
     pub up: Matrix<'a>,
     pub up_bias: Option<&'a [f32]>,
     pub activation: Activation,
+    /// Whether the factor that multiplies the gate passes a ReLU too.
     pub relu_up: bool,
 }
 
 impl<'a> Neurons<'a> {
-    pub fn matrices(&self) -> impl Iterator<Item = Matrix<'a>> {
+    pub(super) fn matrices(&self) -> impl Iterator<Item = Matrix<'a>> {
         self.gate.into_iter().chain([self.up])
     }
 
-    pub fn slice(&self, neurons: Range<usize>) -> Self {
+    pub(super) fn slice(&self, neurons: Range<usize>) -> Self {
         Self {
             gate: self.gate.map(|gate| gate.slice_rows(neurons.clone())),
             up: self.up.slice_rows(neurons.clone()),
@@ -55,7 +56,13 @@ impl<'a> Neurons<'a> {
 
     /// Evaluates `selected` for one token, and leaves the neurons that are not zero in `worker.list` and their
     /// activations in `worker.values`. Returns how many there are, and the bytes read.
-    pub fn of_token(&self, kernels: &Kernels, input: Input<'_>, selected: &[u32], worker: &mut Worker) -> (usize, u64) {
+    pub(super) fn of_token(
+        &self,
+        kernels: &Kernels,
+        input: Input<'_>,
+        selected: &[u32],
+        worker: &mut Worker,
+    ) -> (usize, u64) {
         let Worker { scratch, sums: [sums, _], list, values, .. } = worker;
         let (list, values) = (grown(list, selected.len()), grown(values, selected.len()));
         let rows = Rows::listed(self.gate.unwrap_or(self.up), selected);
@@ -82,7 +89,7 @@ impl<'a> Neurons<'a> {
 
     /// Evaluates a chunk for a batch. Each token's mask goes from the neurons wanted to those that are not zero, whose
     /// activations are left in `worker.values`, [`CHUNK`] to a token. Returns the bytes read.
-    pub fn of_batch(&self, kernels: &Kernels, input: Input<'_>, masks: &mut [Mask], worker: &mut Worker) -> u64 {
+    pub(super) fn of_batch(&self, kernels: &Kernels, input: Input<'_>, masks: &mut [Mask], worker: &mut Worker) -> u64 {
         let first = self.gate.unwrap_or(self.up);
         let bytes =
             masked_products(kernels, first, input, masks, worker, |neuron, product, _| self.fire(neuron, product));

@@ -1,5 +1,6 @@
 //! Which neurons each token computes, and the predictor that chooses them.
 
+use super::neurons::Mask;
 use super::{FfnWork, bytes_of, set_bits};
 use crate::matmul::task_shape;
 use crate::simd::weights::Rows;
@@ -51,6 +52,13 @@ impl Selection {
     pub fn words_mut(&mut self, token: usize) -> &mut [u64] {
         let len = self.neurons.div_ceil(64);
         &mut self.words[token * len..][..len]
+    }
+
+    /// A token's chunk of neurons that starts at `first`, a multiple of 64.
+    #[inline]
+    pub(super) fn mask(&self, token: usize, first: usize) -> Mask {
+        let word = |at: usize| self.words(token).get(at).map_or(0, |word| word & low_bits(self.neurons - 64 * at));
+        std::array::from_fn(|index| word(first / 64 + index))
     }
 
     pub fn insert(&mut self, token: usize, neuron: usize) {

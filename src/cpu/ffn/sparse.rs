@@ -3,7 +3,6 @@
 use super::neurons::{BATCH, CHUNK, Mask, Neurons};
 use super::selection::low_bits;
 use super::{FfnWork, Selection, set_bits};
-use crate::Activation;
 use crate::simd::weights::{Input, Kernels, MAX_LANES, Rows, SPAN, Terms};
 use crate::workspace::{Worker, Workspace, grown};
 use hearth_base::Result;
@@ -19,15 +18,11 @@ const LEAST_BATCH: usize = 6;
 const SHARES: usize = 16;
 const LEAST_SHARE: usize = 32;
 
-/// The sum over the selected neurons `j` of `h[j] * down_t[j]`, with `h` as in [`DenseFfn`](super::DenseFfn).
+/// The sum over the selected neurons `j` of their values times `down_t[j]`.
 #[derive(Clone, Copy)]
 pub struct SparseFfn<'a> {
-    pub gate: Option<Matrix<'a>>,
-    pub up: Matrix<'a>,
+    pub neurons: Neurons<'a>,
     pub down_t: Matrix<'a>,
-    pub up_bias: Option<&'a [f32]>,
-    pub activation: Activation,
-    pub relu_up: bool,
 }
 
 /// Writes the FFN of each row of `x`, over that token's selected neurons, to `out`.
@@ -39,8 +34,7 @@ pub fn sparse_ffn(
     selection: &Selection,
     out: &mut [f32],
 ) -> Result<FfnWork> {
-    let SparseFfn { gate, up, down_t, up_bias, activation, relu_up } = *ffn;
-    let neurons = Neurons { gate, up, up_bias, activation, relu_up };
+    let SparseFfn { neurons: neurons @ Neurons { up, .. }, down_t } = *ffn;
     let Workspace { multiplier, hidden, selected, terms } = workspace;
     let kernels = multiplier.kernels;
     let (input, workers) = multiplier.prepare(team, x, up.cols, neurons.matrices());
@@ -115,12 +109,7 @@ impl Pass<'_> {
         team.each_with(Chunks::new(terms, 1), self.workers, |chunk, terms, worker| {
             let range = chunk * CHUNK..down_t.rows.min((chunk + 1) * CHUNK);
             let masks = &mut [Mask::default(); BATCH][..input.tokens];
-            for (token, mask) in masks.iter_mut().enumerate() {
-                let words = &selection.words(first + token)[range.start / 64..];
-                for (index, (bits, word)) in mask.iter_mut().zip(words).enumerate() {
-                    *bits = word & low_bits(range.len() - 64 * index);
-                }
-            }
+            masks.iter_mut().zip(first..).for_each(|(mask, token)| *mask = selection.mask(token, range.start));
             evaluated.fetch_add(masks.as_flattened().iter().map(|word| u64::from(word.count_ones())).sum(), Relaxed);
             let mut read = neurons.slice(range.clone()).of_batch(kernels, input, masks, worker);
             for (half, terms) in terms[0].iter_mut().enumerate() {

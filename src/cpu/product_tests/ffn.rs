@@ -1,5 +1,5 @@
 use super::*;
-use crate::{Activation, DenseFfn, FfnWork, Predictor, Selection, SparseFfn, dense_ffn, predict, sparse_ffn};
+use crate::{Activation, DenseFfn, FfnWork, Neurons, Predictor, Selection, SparseFfn, dense_ffn, predict, sparse_ffn};
 
 struct Layer {
     gate: Option<Weights>,
@@ -44,7 +44,7 @@ impl Layer {
     fn sparse(&self, machines: &mut Machines, down: &Weights, x: &[f32], chosen: &Selection) -> Vec<(Isa, Outcome)> {
         let Self { activation, relu_up, .. } = *self;
         let (gate, up, up_bias) = (self.gate.as_ref().map(Weights::matrix), self.up.matrix(), self.bias.as_deref());
-        let ffn = SparseFfn { gate, up, down_t: down.matrix(), up_bias, activation, relu_up };
+        let ffn = SparseFfn { neurons: Neurons { gate, up, up_bias, activation, relu_up }, down_t: down.matrix() };
         machines.run(|team, workspace| {
             let mut out = vec![f32::NAN; chosen.tokens() * down.cols];
             let work = sparse_ffn(team, workspace, &ffn, x, chosen, &mut out).unwrap();
@@ -157,7 +157,10 @@ fn the_dense_ffn_matches_the_reference_and_skips_what_a_relu_gate_zeroes() {
             }
             let Layer { activation, relu_up, .. } = layer;
             let (gate, up) = (layer.gate.as_ref().map(Weights::matrix), layer.up.matrix());
-            let ffn = DenseFfn { gate, up, down: down.matrix(), up_bias: layer.bias.as_deref(), activation, relu_up };
+            let ffn = DenseFfn {
+                neurons: Neurons { gate, up, up_bias: layer.bias.as_deref(), activation, relu_up },
+                down: down.matrix(),
+            };
             let outcomes = machines.run(|team, workspace| {
                 let mut out = vec![f32::NAN; tokens * 50];
                 let work = dense_ffn(team, workspace, &ffn, &x, &mut out);

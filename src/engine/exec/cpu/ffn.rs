@@ -48,14 +48,14 @@ impl Cpu<'_> {
             self.work.neurons_computed += neurons;
             return Ok(false);
         }
-        let job = kernels::DenseFfn {
+        let neurons = kernels::Neurons {
             gate: ffn.gate.as_ref().map(|gate| gate.weight.matrix()),
             up: ffn.up.weight.matrix(),
-            down: ffn.down.weight.matrix(),
             up_bias: ffn.up.bias.as_deref(),
             activation: ffn.gating.activation(),
             relu_up: ffn.gating == Gating::DoubleRelu,
         };
+        let job = kernels::DenseFfn { neurons, down: ffn.down.weight.matrix() };
         let [out, input] = self.host.registers.many([dst, src]);
         let out = out.shape(input.count, input.width)?;
         let work = kernels::dense_ffn(self.team, &mut self.host.products, &job, input.values(), out);
@@ -104,14 +104,14 @@ impl Cpu<'_> {
         ffn: &SparseFfn,
         (gate, up, down_t): (Option<Matrix<'_>>, Matrix<'_>, Matrix<'_>),
     ) -> Result<()> {
-        let job = kernels::SparseFfn {
+        let neurons = kernels::Neurons {
             gate,
             up,
-            down_t,
             up_bias: ffn.up_bias.as_deref(),
             activation: ffn.gating.activation(),
             relu_up: ffn.gating == Gating::DoubleRelu,
         };
+        let job = kernels::SparseFfn { neurons, down_t };
         if let Some(down) = &ffn.moved_down {
             return self.run_moved_neurons(dst, src, &job, down).map(|work| self.count(work));
         }

@@ -84,7 +84,8 @@ impl Cpu<'_> {
         let (team, host) = (self.team, &mut *self.host);
         let [out, hidden, input] = host.registers.many([dst, Reg::Gate, src]);
         let (out, hidden) = (out.shape(input.count, input.width)?, hidden.shape(input.count, down.inputs())?);
-        let mut work = kernels::sparse_hidden(team, &mut host.products, job, input.values(), &host.selection, hidden);
+        let mut work =
+            kernels::sparse_hidden(team, &mut host.products, &job.neurons, input.values(), &host.selection, hidden);
         let (matrix, workspace) = (Columns { codes: job.down_t.data, ..down.columns() }, &mut host.sparsified.products);
         workspace.reserve(hidden.len())?;
         let step = if input.count < LEAST_BATCH { 1 } else { input.count };
