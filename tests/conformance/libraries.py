@@ -75,8 +75,9 @@ class Library:
         assert "internal error" not in stderr, stderr[-4000:]
         return stdout, stderr
 
-    def tool(self, name, *arguments, **options):
-        return self.run(self.programs / name, *arguments, **options)
+    def tool(self, name, *arguments, env=None, **options):
+        env = {"LD_PRELOAD": str(log_drain()), **(env or {})}
+        return self.run(self.programs / name, *arguments, env=env, **options)
 
     def client(self, script, *arguments):
         """Runs a script of clients/ with llama-cpp-python, and returns the JSON that it prints."""
@@ -115,6 +116,12 @@ def digest(path):
 def compile_program(output, *arguments, compiler="cc"):
     peers.call(compiler, *arguments, "-o", output)
     return output
+
+
+@cache
+def log_drain():
+    source = Path(__file__).with_name("clients") / "drain_log.c"
+    return compile_program(peers.ROOT / "target/drain_log.so", "-shared", "-fPIC", "-Wall", "-Werror", source)
 
 
 def distance(ours, theirs):
