@@ -189,7 +189,9 @@ def threads_on_one_cpu():
 def main():
     print("| Work | Usual size | Time, ms | At 10x | Memory, MiB | At 10x |\n|---|---|---|---|---|---|")
     too_steep = []
-    with multiprocessing.Pool(1, maxtasksperchild=1) as pool:
+    # A worker forked from the pool's thread would reuse its set-up's freed memory unseen: `malloc_trim` leaves the
+    # top of a thread's heap resident.
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for index, (name, unit, size, _) in enumerate(CASES):
             (ms, mib), (ms_10, mib_10) = (measure_twice(pool, index, n) for n in [size, 10 * size])
             print(f"| {name} | {size:,} {unit} | {ms:.1f} | {ms_10:.0f} | {mib:.0f} | {mib_10:.0f} |", flush=True)
