@@ -7,13 +7,16 @@ model=tests/fixtures/llama.powerinfer.gguf
 work=$targets/cross/$platform
 mkdir -p "$work"
 
-# The tests' models are tiny, so compiling takes longer than running.
+# The tests' models are tiny, so most dependencies are not optimised. The regex crates are, as in every other build:
+# otherwise their frames are too large for the tests on small stacks.
 cross() {
     command=$1
     shift
     CARGO_INCREMENTAL=0 tests/cross/cargo.sh "$cargo" "$cache" "$target" "$command" --locked \
         --config 'profile.dev.package."*".opt-level=0' --config profile.dev.package.hearth-base.opt-level=1 \
-        --config profile.dev.package.hearth-cpu.opt-level=1 "$@"
+        --config profile.dev.package.hearth-cpu.opt-level=1 \
+        --config profile.dev.package.regex-automata.opt-level=1 \
+        --config profile.dev.package.fancy-regex.opt-level=1 "$@"
 }
 
 # Compiles and runs the C tests and an example, with `$cc`, `$link` and `$run`. The argument is the kernels to expect.
