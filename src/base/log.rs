@@ -28,10 +28,7 @@ pub fn line(level: Level, message: fmt::Arguments<'_>) {
     thread_local!(static IN_SINK: Cell<bool> = const { Cell::new(false) });
     // The lock is released first, so that a sink may replace itself.
     let sink = SINK.lock().clone();
-    let text = format!(
-        "{message}
-"
-    );
+    let text = format!("{message}\n");
     match sink {
         // A sink that made a failing call for every line would otherwise recurse without end.
         Some(_) if IN_SINK.replace(true) => {}
