@@ -6,39 +6,16 @@ Fails if either grows more than 25 times: linear is 10, quadratic is 100, and CP
 import ctypes as c
 import multiprocessing
 import os
-import struct
 import tempfile
 import time
 from pathlib import Path
 
 from exports import ABIS
+from gguf_files import write_gguf
 from host import MIB, SAMPLES, SPARSE_MODEL, Host, array, status
 
 LIMIT = 25
 TEXT = "The abab's 1111 Zebras, é 歪🎄\n\n".encode()
-
-
-def string(text):
-    return struct.pack("Q", len(text.encode())) + text.encode()
-
-
-def write_gguf(keys, shapes=()):
-    """Values are text, integers, floats or lists of text. The tensors are zeros."""
-
-    def value(item):
-        if isinstance(item, list):
-            return struct.pack("<IIQ", 9, 8, len(item)) + b"".join(map(string, item))
-        if isinstance(item, str):
-            return struct.pack("I", 8) + string(item)
-        return struct.pack("II", 4, item) if isinstance(item, int) else struct.pack("If", 6, item)
-
-    parts = [b"GGUF", struct.pack("<IQQ", 3, len(shapes), len(keys)), *(string(k) + value(v) for k, v in keys.items())]
-    offset = 0
-    for name, rows in shapes:
-        parts.append(string(name) + struct.pack("<IQQIQ", 2, 32, rows, 0, offset))
-        offset += 128 * rows
-    Path("model.gguf").write_bytes(b"".join(parts) + bytes(offset + 32))
-    return "model.gguf"
 
 
 def tokenize(name, unit):

@@ -12,6 +12,7 @@ import threading
 from pathlib import Path
 
 import pytest
+from gguf_files import write_gguf
 from host import FAILED, MIB, SAMPLES, SPARSE_MODEL, array, cap_memory, on_threads, sample
 
 
@@ -280,26 +281,16 @@ def test_small_input_that_asks_for_much(host):
     assert host.text(merged, host.tokens(merged, b"abab")) == b"abab"
 
 
-def gguf_of(*entries):
-    """A file with no tensors, from keys with their encoded types and values."""
-    keys = b"".join(struct.pack("<Q", len(key)) + key + value for key, value in entries)
-    return b"GGUF" + struct.pack("<IQQ", 3, 0, len(entries)) + keys
-
-
-def string(text):
-    return struct.pack("<IQ", 8, len(text)) + text
-
-
 def test_metadata_that_is_large_or_claims_to_be(host):
-    none = [(b"general.architecture", string(b"llama")), (b"tokenizer.ggml.model", string(b"none"))]
-    Path("ids.gguf").write_bytes(gguf_of(*none, (b"llama.vocab_size", struct.pack("<II", 4, 2**31 - 1))))
+    none = {"general.architecture": "llama", "tokenizer.ggml.model": "none"}
+    write_gguf(none | {"llama.vocab_size": 2**31 - 1}, path="ids.gguf")
     sizes = [1.0, 1.75, 2, 64] if host.abi.name == "v1" else [64, 1.0, 1.75, 2, 64]
     assert host.sampler_init_dry(host.vocab("ids.gguf"), *sizes, array([b"\n"], c.c_char_p), 1)
 
-    Path("aligned.gguf").write_bytes(gguf_of(*none, (b"general.alignment", struct.pack("<II", 4, 2**31))))
+    write_gguf(none | {"general.alignment": 2**31}, path="aligned.gguf")
     host.refused(host.model_save_to_file(host.model("aligned.gguf", vocab_only=True), b"out"), None, "alignment")
 
-    Path("long.gguf").write_bytes(gguf_of(*none, (b"tokenizer.chat_template", string(b"a" * (64 * MIB)))))
+    write_gguf(none | {"tokenizer.chat_template": "a" * (64 * MIB)}, path="long.gguf")
     model, room = host.model("long.gguf", vocab_only=True), c.create_string_buffer(8)
     cap_memory(32 * MIB)
     assert host.model_meta_val_str(model, b"tokenizer.chat_template", room, len(room)) == 64 * MIB
