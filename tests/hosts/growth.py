@@ -70,6 +70,18 @@ def grammar(text, accepted=lambda size: b""):
     return case
 
 
+def waiting(host, size):
+    patterns = array([rb"<call>", rb"[\s\S]*?(\{\s*\w+:)", rb"^[\s\S]*?(Zebras;)$"], c.c_char_p)
+    sampler = host.sampler_init_grammar_lazy_patterns(host.vocab(), b'root ::= "a"', b"root", patterns, 3, None, 0)
+    tokens = [3 + TEXT[index % len(TEXT)] for index in range(size)]
+
+    def work():
+        for token in tokens:
+            host.sampler_accept(sampler, token)
+
+    return work
+
+
 def rules(size):
     return b"root ::= r0\n" + b"".join(b'r%d ::= "a" r%d | "b"\n' % (i, (i + 1) % size) for i in range(size))
 
@@ -128,6 +140,7 @@ CASES = [
         10_000,
         grammar(lambda _: b'root ::= "[" root* "]"', lambda n: b"[" * n + b"]" * n),
     ),
+    ("Wait for a trigger pattern", "tokens", 10_000, waiting),
     ("Format a chat", "messages", 10_000, chat),
     ("Sample with DRY", "tokens", 32_768, repetition),
     ("Shift, save and restore a cache", "tokens", 32_768, state),

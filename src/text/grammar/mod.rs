@@ -4,6 +4,8 @@
 //! An `automaton` turns the program into a deterministic machine, one state at a time and only
 //! where a text leads. A [`Matcher`] walks the vocabulary's prefix tree through that machine and
 //! remembers the allowed tokens of each state. Nothing here recurses on the grammar or the text.
+//!
+//! A lazy grammar first waits for a `trigger`: a token, or a `pattern`, which a `sieve` says when to search for.
 
 mod alphabet;
 mod analysis;
@@ -14,6 +16,7 @@ mod parser;
 mod pattern;
 mod program;
 mod scanner;
+mod sieve;
 #[cfg(test)]
 mod tests;
 mod token_filter;

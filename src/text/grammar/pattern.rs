@@ -8,6 +8,7 @@ use hearth_base::sys::ensure_room;
 use hearth_base::{Result, err};
 
 use super::scanner::hex_value;
+use super::sieve::Sieve;
 
 /// The most elements in all of a sampler's patterns, with counted repeats written out. The engine limits neither its
 /// compiling nor its counting.
@@ -26,14 +27,16 @@ fn stand_in(byte: u8) -> char {
 }
 
 /// Bytes to search, one character each.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Haystack(String);
 
 impl Haystack {
-    pub fn extend(&mut self, bytes: &[u8]) -> Result<()> {
+    /// Returns `bytes` as they are spelled here.
+    pub fn extend(&mut self, bytes: &[u8]) -> Result<&str> {
+        let start = self.0.len();
         self.0.try_reserve(3 * bytes.len())?;
         self.0.extend(bytes.iter().copied().map(stand_in));
-        Ok(())
+        Ok(&self.0[start..])
     }
 
     /// Takes back the last `count` bytes.
@@ -42,11 +45,48 @@ impl Haystack {
     }
 }
 
-pub(super) struct Pattern(fancy_regex::Regex);
+/// All of a sampler's patterns.
+pub(super) struct Patterns {
+    list: Vec<Pattern>,
+    sieve: Sieve,
+}
+
+impl Patterns {
+    pub fn new(sources: &[&[u8]]) -> Result<Self> {
+        let mut left = MAX_ELEMENTS;
+        let list: Vec<_> = sources.iter().map(|source| Pattern::new(source, &mut left)).collect::<Result<_>>()?;
+        ensure_room(ELEMENT_BYTES * (MAX_ELEMENTS - left))?;
+        Ok(Self { sieve: Sieve::new(list.iter().map(|pattern| pattern.0.as_str()))?, list })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.list.is_empty()
+    }
+
+    /// A sieve that has read nothing.
+    pub fn sieve(&self) -> Sieve {
+        self.sieve.clone()
+    }
+
+    /// Where the first pattern that matches does so. One whose search gives up does not silence the others.
+    pub fn find(&self, text: &Haystack) -> Result<Option<usize>> {
+        let mut outcome = Ok(None);
+        for pattern in &self.list {
+            match pattern.find(text) {
+                Ok(None) => {}
+                Ok(start) => return Ok(start),
+                failure => outcome = failure,
+            }
+        }
+        outcome
+    }
+}
+
+struct Pattern(fancy_regex::Regex);
 
 impl Pattern {
     /// Takes its elements from those `left`.
-    pub fn new(source: &[u8], left: &mut usize) -> Result<Self> {
+    fn new(source: &[u8], left: &mut usize) -> Result<Self> {
         let refuse = |problem: &str| {
             let shown = source[..source.len().min(64)].escape_ascii().to_string();
             err!("grammar trigger pattern `{shown:.64}`: {problem}")
@@ -62,7 +102,7 @@ impl Pattern {
     }
 
     /// The byte offset of the first match's first non-empty group, or else of the match itself.
-    pub fn find(&self, text: &Haystack) -> Result<Option<usize>> {
+    fn find(&self, text: &Haystack) -> Result<Option<usize>> {
         let failed = |error| err!("grammar trigger pattern: {error}");
         // Asking for groups allocates, so it waits until there is a match.
         if !self.0.is_match(text.0.as_str()).map_err(failed)? {

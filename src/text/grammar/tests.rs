@@ -193,10 +193,12 @@ fn triggers_start_the_grammar_where_they_point() {
 
 #[test]
 fn a_trigger_that_the_grammar_forbids_changes_nothing() {
-    let mut matcher = compile(r#"root ::= "abc""#).unwrap();
-    let mut watch = TriggerWatch::new(Triggers::new(&[byte(b'!')], &[b"a[bx]"]).unwrap());
-    let accepted = b"!axb".map(|value| watch.accept(byte(value), &mut matcher).is_ok());
-    assert!(accepted == [false, true, false, true] && !watch.is_waiting() && matches(&matcher, "c"));
+    for pattern in ["a[bx]", "^a[bx]$"] {
+        let mut matcher = compile(r#"root ::= "abc""#).unwrap();
+        let mut watch = TriggerWatch::new(Triggers::new(&[byte(b'!')], &[pattern.as_bytes()]).unwrap());
+        let accepted = b"!axb".map(|value| watch.accept(byte(value), &mut matcher).is_ok());
+        assert!(accepted == [false, true, false, true] && !watch.is_waiting() && matches(&matcher, "c"));
+    }
 }
 
 #[test]

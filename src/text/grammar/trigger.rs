@@ -5,22 +5,21 @@ use std::sync::Arc;
 use hearth_base::{Result, ensure};
 
 use super::matcher::Matcher;
-use super::pattern::{Haystack, MAX_ELEMENTS, Pattern};
+use super::pattern::{Haystack, MAX_ELEMENTS, Patterns};
+use super::sieve::Sieve;
 use crate::Token;
 
 /// The tokens and text patterns that switch a lazy grammar on.
 pub struct Triggers {
     tokens: Vec<Token>,
-    patterns: Vec<Pattern>,
+    patterns: Patterns,
 }
 
 impl Triggers {
     /// `patterns` are ECMAScript regular expressions over bytes. The grammar starts at a trigger
     /// token, or at a match's first non-empty group, or else at the start of the match.
     pub fn new(tokens: &[Token], patterns: &[&[u8]]) -> Result<Self> {
-        let mut left = MAX_ELEMENTS;
-        let patterns = patterns.iter().map(|pattern| Pattern::new(pattern, &mut left)).collect::<Result<_>>()?;
-        Ok(Self { tokens: tokens.to_vec(), patterns })
+        Ok(Self { tokens: tokens.to_vec(), patterns: Patterns::new(patterns)? })
     }
 
     /// Triggers on `tokens`, and on the earliest of the literal `words`.
@@ -40,13 +39,15 @@ impl Triggers {
 pub(crate) struct TriggerWatch {
     triggers: Arc<Triggers>,
     text: Haystack,
+    sieve: Sieve,
     tokens: Vec<Token>,
     fired: bool,
 }
 
 impl TriggerWatch {
     pub fn new(triggers: Triggers) -> Self {
-        Self { triggers: Arc::new(triggers), text: Haystack::default(), tokens: Vec::new(), fired: false }
+        let sieve = triggers.patterns.sieve();
+        Self { triggers: Arc::new(triggers), text: Haystack::default(), sieve, tokens: Vec::new(), fired: false }
     }
 
     pub fn is_waiting(&self) -> bool {
@@ -55,6 +56,7 @@ impl TriggerWatch {
 
     pub fn reset(&mut self) {
         self.text = Haystack::default();
+        self.sieve.reset();
         self.tokens = Vec::new();
         self.fired = false;
     }
@@ -70,32 +72,24 @@ impl TriggerWatch {
             return Ok(());
         }
         self.tokens.try_reserve(1)?;
-        self.text.extend(piece)?;
+        let more = self.text.extend(piece)?;
         self.tokens.push(token);
-        let Some(start) = self.search()? else { return Ok(()) };
+        if !self.sieve.passes(more) {
+            return Ok(());
+        }
+        let Some(start) = self.triggers.patterns.find(&self.text)? else { return Ok(()) };
         match self.replayed(start, matcher.clone()) {
             Ok(moved) => *matcher = moved,
             Err(cause) => {
                 self.text.retract(piece.len());
                 self.tokens.pop();
+                // It cannot take the piece back.
+                self.sieve.open();
                 return Err(cause);
             }
         }
         self.fire();
         Ok(())
-    }
-
-    /// Where the first pattern that matches does so. One whose search gives up does not silence the others.
-    fn search(&self) -> Result<Option<usize>> {
-        let mut outcome = Ok(None);
-        for pattern in &self.triggers.patterns {
-            match pattern.find(&self.text) {
-                Ok(None) => {}
-                Ok(start) => return Ok(start),
-                failure => outcome = failure,
-            }
-        }
-        outcome
     }
 
     /// `matcher` after the text from byte `start` on.
