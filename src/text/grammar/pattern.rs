@@ -17,6 +17,7 @@ pub(super) const MAX_ELEMENTS: usize = 64 << 10;
 const ELEMENT_BYTES: usize = 4 << 10;
 /// The engine recurses on groups, and hosts may call on small stacks.
 const MAX_NESTING: usize = 16;
+const GROUP_KINDS: [&str; 5] = ["(?:", "(?=", "(?!", "(?<=", "(?<!"];
 const PRIVATE_USE: u32 = 0xE000;
 
 fn stand_in(byte: u8) -> char {
@@ -55,8 +56,10 @@ impl Patterns {
     pub fn new(sources: &[&[u8]]) -> Result<Self> {
         let mut left = MAX_ELEMENTS;
         let list: Vec<_> = sources.iter().map(|source| Pattern::new(source, &mut left)).collect::<Result<_>>()?;
-        ensure_room(ELEMENT_BYTES * (MAX_ELEMENTS - left))?;
-        Ok(Self { sieve: Sieve::new(list.iter().map(|pattern| pattern.0.as_str()))?, list })
+        // Even empty patterns, or none, take some.
+        let room = ELEMENT_BYTES * (MAX_ELEMENTS - left + list.len() + 1);
+        ensure_room(room)?;
+        Ok(Self { sieve: Sieve::new(list.iter().map(|pattern| pattern.0.as_str()), room)?, list })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -135,9 +138,16 @@ fn respell(mut rest: &[u8], limit: usize) -> Result<(String, usize), String> {
             ([b'[', b']', ..], false) => (2, r"[^\s\S]".into()),
             ([b'[', b'^', b']', ..], false) => (3, r"[\s\S]".into()),
             ([b'.', ..], false) => (1, r"[^\n\r]".into()),
-            ([b'[', b':', ..], true) => {
-                let end = rest.iter().position(|&byte| byte == b']').ok_or("unfinished class")?;
-                (end + 1, String::from_utf8_lossy(&rest[..=end]).into_owned())
+            ([b'[', b':', name @ ..], true) => {
+                let len = name.iter().take_while(|byte| byte.is_ascii_alphabetic()).count();
+                if !name[len..].starts_with(b":]") {
+                    return Err("bad class name".into());
+                }
+                (len + 4, String::from_utf8_lossy(&rest[..len + 4]).into_owned())
+            }
+            // The engine's comments and flags change how it reads the rest, which would defeat the counts.
+            ([b'(', b'?' | b'*', ..], false) if !GROUP_KINDS.iter().any(|kind| rest.starts_with(kind.as_bytes())) => {
+                return Err("unknown kind of group".into());
             }
             ([b'-', b'-', ..], true) => (2, format!("-{}", literal(b'-'))),
             ([b'[' | b'&' | b'~', ..], true) | ([0x80..=0xFF, ..], _) => (1, literal(byte)),

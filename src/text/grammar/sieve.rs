@@ -22,11 +22,11 @@ pub(super) struct Sieve {
 }
 
 impl Sieve {
-    /// `patterns` are in `fancy_regex`'s syntax.
-    pub fn new<'a>(patterns: impl Iterator<Item = &'a str>) -> Result<Self> {
+    /// `patterns` are in `fancy_regex`'s syntax. Fails rather than build an automaton of over `room` bytes.
+    pub fn new<'a>(patterns: impl Iterator<Item = &'a str>, room: usize) -> Result<Self> {
         let patterns = patterns.map(loosened).collect::<Result<Vec<_>>>()?;
         let automaton = NFA::compiler()
-            .configure(NFA::config().which_captures(WhichCaptures::None))
+            .configure(NFA::config().which_captures(WhichCaptures::None).nfa_size_limit(Some(room)))
             .build_many(&patterns)
             .map_err(|error| err!("grammar trigger pattern: {error}"))?;
         let reached = StateSet { list: Vec::new(), holds: vec![false; automaton.states().len()] };
@@ -116,17 +116,21 @@ fn loosened(pattern: &str) -> Result<String> {
 
 /// Recurses as deep as groups nest, which `pattern` limits.
 fn loosen(expr: &mut Expr) {
-    // In a group, since a repeat may apply to it.
-    let grouped = |inner| Expr::Group(Box::new(inner));
     match expr {
         Expr::Empty | Expr::Any { .. } | Expr::Literal { .. } | Expr::Delegate { .. } => {}
         Expr::Assertion(Assertion::StartText | Assertion::EndText) => {}
         Expr::Concat(parts) | Expr::Alt(parts) => parts.iter_mut().for_each(loosen),
         Expr::Group(child) | Expr::Repeat { child, .. } => loosen(child),
-        Expr::Assertion(_) | Expr::LookAround(..) => *expr = grouped(Expr::Empty),
+        // A possessive repeat.
+        Expr::AtomicGroup(child) => {
+            loosen(child);
+            *expr = std::mem::replace(&mut **child, Expr::Empty);
+        }
+        // Unlike `Empty`, this prints in brackets when a repeat applies to it.
+        Expr::Assertion(_) | Expr::LookAround(..) => *expr = Expr::Concat(Vec::new()),
         _ => {
             let child = Box::new(Expr::Any { newline: true });
-            *expr = grouped(Expr::Repeat { child, lo: 0, hi: usize::MAX, greedy: true });
+            *expr = Expr::Repeat { child, lo: 0, hi: usize::MAX, greedy: true };
         }
     }
 }
@@ -138,7 +142,7 @@ mod tests {
     use super::super::pattern::{Haystack, Patterns};
 
     const PLAIN: &[&str] = &["a", "b", " ", "é", ".", "[^a]", r"\w", "ab", "^", "$", ""];
-    const HARD: &[&str] = &[r"\b", r"\B", "(?=ab)", "(?!a)", "(?<=b)", "(?!b$)", r"(.)\1"];
+    const HARD: &[&str] = &[r"\b", r"\B", "(?=ab)", "(?!a)", "(?<=b)", "(?!b$)", r"(.)\1", "a*+", "(?:ab)?+"];
 
     fn random_pattern(rng: &mut Rng, atoms: &[&str], depth: usize) -> String {
         let Some(depth) = depth.checked_sub(1) else { return atoms[rng.usize(..atoms.len())].into() };
@@ -172,6 +176,12 @@ mod tests {
             }
         }
         assert!(outcomes.iter().all(|&count| count > 2000), "{outcomes:?}");
+    }
+
+    #[test]
+    fn it_is_built_within_its_room() {
+        let fits = |pattern| super::Sieve::new([pattern].into_iter(), 4096).is_ok();
+        assert!(fits("a{10}") && !fits("a{4000000000}"));
     }
 
     #[test]

@@ -171,6 +171,7 @@ fn triggers_start_the_grammar_where_they_point() {
         (r"\w\s(a)", "é a", None),
         (r"[\d\W]{2,3}\S\D(a)", "1-é+a", Some("bc")),
         (r"[^\w\s](a)", "_a a", None),
+        (r"[[:digit:]x](a)", "-a1a", Some("bc")),
         (r"[[&]\u00e9(a)", "[éa", Some("bc")),
     ] {
         let mut matcher = compile(r#"root ::= "abc""#).unwrap();
@@ -206,6 +207,22 @@ fn patterns_share_a_limit_on_their_written_out_size() {
     let fit = |patterns: &[&[u8]]| Triggers::new(&[], patterns).is_ok();
     assert!(fit(&[b"(ab){10000}"]) && !fit(&[&b"(ab){10000}"[..]; 2]));
     assert!(fit(&[b"(ab){100}c{500}"]) && !fit(&[b"((ab){100}c){500}"]) && !fit(&[b"a{300}{300}"]));
+    for patterns in [&[&b""[..]; 4096][..], &[br"(...........\b){4000}"]] {
+        Triggers::new(&[], patterns).unwrap();
+    }
+}
+
+#[test]
+fn the_engines_own_syntax_cannot_hide_a_patterns_size() {
+    for (pattern, cause) in [
+        (r"(?:\ba){4000000000(?#)}", "kind of group"),
+        (r"(?#[)(?:\ba){4000000000}", "kind of group"),
+        (r"(?x)(?:(?:\ba{1000}) {1000}) {1000}", "kind of group"),
+        (r"[[:\w]]{0,21000}\b", "class name"),
+    ] {
+        let error = Triggers::new(&[], &[pattern.as_bytes()]).err().unwrap();
+        assert!(error.to_string().ends_with(cause), "{error}");
+    }
 }
 
 /// A grammar over `a` and `b` that is matched straight from its definition.
