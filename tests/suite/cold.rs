@@ -2,7 +2,7 @@
 
 use crate::harness::*;
 use crate::tiny;
-use hearth::{Batch, ContextOptions, DecodeError, LoadOptions, Model, Offload, Source};
+use hearth::{ContextOptions, LoadOptions, Model, Offload, Source};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -88,10 +88,10 @@ fn a_read_error_is_a_failed_decode() {
         context.remove(Some(0), 2..3).unwrap();
 
         file.as_file().set_len(100).unwrap();
-        let mut batch = Batch::default();
+        let mut batch = hearth::Batch::default();
         batch.push_run(&tiny::tokens(2, 8), 2, 0);
         let error = context.decode(&batch).unwrap_err();
-        assert!(matches!(error, DecodeError::Failed(_)) && error.to_string().contains("cut short"), "{error}");
+        assert!(matches!(error, hearth::DecodeError::Failed(_)) && error.to_string().contains("cut short"), "{error}");
 
         std::fs::write(file.path(), &bytes).unwrap();
         assert_eq!(feed(&mut context, 0, &[3], 1), expected[2..]);
