@@ -1,4 +1,4 @@
 .PHONY: bench-tokenize
 
 bench-tokenize: stage python-tools
-	$(PYTHON) tests/bench/tokenizing.py
+	PYTHONPATH=tests/conformance:tests/tools $(PYTHON) tests/bench/tokenizing.py $(BENCH)

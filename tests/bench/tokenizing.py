@@ -1,15 +1,11 @@
 """Times loading a vocabulary and tokenizing 1 MB on our library and on upstream's, taking turns.
 
-Run `make bench-tokenize`, or name some of upstream's vocabularies: `tokenizing.py llama-bpe qwen2`.
+Run `make bench-tokenize`, or name some of upstream's vocabularies: `make bench-tokenize BENCH='llama-bpe qwen2'`.
 """
 
 import argparse
 import ctypes
-import sys
 import time
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "conformance"))
 
 import peers
 import text_api

@@ -1,12 +1,12 @@
 """The vocabulary and chat functions of one libllama, through ctypes, and small GGUF files to call them on."""
 
 import ctypes
-import struct
 from contextlib import contextmanager
 from ctypes import POINTER, c_bool, c_char_p, c_float, c_int32, c_size_t, c_void_p
 from functools import cache
 
 import peers
+import synth
 
 FAILED = -(2**31)
 ERROR_LEVEL = 4
@@ -112,28 +112,18 @@ class Vocab:
         return text[:count] if count >= 0 else count
 
 
-def encode_value(value):
-    """A GGUF value's type and bytes. A bytearray is an array of bytes, and an integer in a list is signed."""
-    if isinstance(value, str):
-        value = value.encode()
-    if isinstance(value, bytes):
-        return 8, struct.pack("<Q", len(value)) + value
+def typed(value):
+    """A value with its GGUF type. A bytearray is an array of bytes, and an integer in a list is signed."""
     if isinstance(value, bytearray):
-        return 9, struct.pack("<IQ", 0, len(value)) + value
+        return synth.ARR, (0, value)
     if isinstance(value, list):
-        items = [(5, struct.pack("<i", item)) if isinstance(item, int) else encode_value(item) for item in value]
-        return 9, struct.pack("<IQ", items[0][0], len(items)) + b"".join(data for _, data in items)
-    kind, code = {bool: (7, "?"), int: (4, "I"), float: (6, "f")}[type(value)]
-    return kind, struct.pack(f"<{code}", value)
+        return synth.ARR, (synth.I32 if isinstance(value[0], int) else typed(value[0])[0], value)
+    return {str: synth.STR, bytes: synth.STR, bool: 7, int: synth.U32, float: synth.FLT}[type(value)], value
 
 
 def write_vocab(path, keys, general=None):
     """Writes a file with no tensors. `keys` go under tokenizer.ggml, and `general` as they are."""
     metadata = {"general.architecture": "llama", **(general or {})}
     metadata |= {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    data = b"GGUF" + struct.pack("<IQQ", 3, 0, len(metadata))
-    for key, value in metadata.items():
-        kind, encoded = encode_value(value)
-        data += encode_value(key)[1] + struct.pack("<I", kind) + encoded
-    path.write_bytes(data + bytes(-len(data) % 32))
+    synth.write_gguf(path, b"GGUF", {key: typed(value) for key, value in metadata.items()}, [])
     return path

@@ -1,4 +1,7 @@
-"""Writes GGUF files whose metadata a test spells out."""
+"""Writes GGUF files whose metadata a test spells out.
+
+`synth` has a fuller writer, but it imports numpy, whose threads and memory do not belong in a capped, forking host.
+"""
 
 import struct
 from pathlib import Path
