@@ -227,6 +227,9 @@ typedef struct llama_batch_ext llama_batch_ext;
 // One user's sequences, caches and threads on a model. Calls from several threads take turns.
 typedef struct llama_context llama_context;
 
+// A text's progress through a grammar.
+typedef struct llama_grammar llama_grammar;
+
 typedef struct llama_memory_i llama_memory_i;
 
 // A loaded model. Any number of threads and contexts may share it.
@@ -1451,11 +1454,12 @@ struct llama_model *llama_model_load_from_splits(const char **paths,
                                                  size_t n_paths,
                                                  struct llama_model_params params);
 
-// Not supported: NULL.
-struct llama_model *llama_model_init_from_user(gguf_context *_metadata,
+// Describes the model that `metadata` is the header of, or returns NULL. It and its contexts report their sizes.
+// Unlike upstream, it needs `no_alloc`: weights cannot come from a callback.
+struct llama_model *llama_model_init_from_user(gguf_context *metadata,
                                                llama_model_set_tensor_data_t _set_tensor_data,
                                                void *_user_data,
-                                               struct llama_model_params _params);
+                                               struct llama_model_params params);
 
 // Loads the LoRA adapter that starts at the stream's position, or returns NULL.
 // Unlike upstream, the file has the same limits on its keys and tensors as a model's.

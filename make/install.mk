@@ -3,6 +3,7 @@
 PREFIX ?= /usr/local
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
 BUILT = $(TARGET_DIR)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
+ADAPTERS = $(BUILT)/adapters
 # An install tree inside the checkout, for the tests and the demo.
 STAGE := $(CURDIR)/target/stage
 ABI_CRATES := -p hearth-abi-v1 -p hearth-abi-b9222
@@ -29,6 +30,10 @@ endef
 define install-all
 $(call install-library,llama,$(1)/lib,1)
 $(call install-library,llama_b9222,$(1)/lib/hearth/b9222,0)
+set -e; for adapter in '$(ADAPTERS)'/*/; do \
+	folder='$(1)/lib/hearth/'"$$(basename "$$adapter")"; install -d "$$folder"; \
+	install -m 755 "$${adapter}$(call versioned,0)" "$$folder"; ln -sf $(call versioned,0) "$$folder/libllama.$(SHARED)"; \
+done
 install -d '$(1)/bin' '$(1)/include' '$(1)/lib/hearth/ggml' '$(1)/lib/pkgconfig' '$(1)/lib/cmake/llama'
 install -m 755 '$(BUILT)/hearth' '$(1)/bin'
 $(if $(filter so,$(SHARED)),install -m 755 '$(BUILT)/libhearth_audit.so' '$(1)/lib/hearth')
@@ -51,6 +56,7 @@ BUILD_WHAT = $(if $(filter dev,$(PROFILE)),--workspace --all-targets,$(ABI_CRATE
 
 build: $(GGML_LIBRARIES)
 	$(CARGO) build --profile $(PROFILE) $(BUILD_WHAT)
+	CARGO='$(CARGO)' src/abi/adapter/build.sh '$(ADAPTERS)' '$(BUILT)/libllama.$(SHARED)' '$(CC)' $(CARGO) rustc
 
 stage: build
 	@$(call install-all,$(STAGE))

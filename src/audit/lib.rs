@@ -1,10 +1,12 @@
-//! An auditor for glibc's loader (`man rtld-audit`), which `hearth exec` gives to scripts and interpreters.
+//! An auditor for glibc's loader (`man rtld-audit`), which `hearth exec` gives to the programs that it starts.
 //!
 //! Whenever the loader looks for a libllama, in that process or in any that it starts, this asks the `hearth` command
 //! which file to load. All the judgement is there, in `src/cli/exec`.
 
 #![cfg(target_os = "linux")]
 #![allow(unsafe_code)]
+
+mod protocol;
 
 use std::ffi::{CStr, CString, OsStr, c_char, c_uint};
 use std::io::Read;
@@ -13,11 +15,8 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::{env, ptr};
 
-/// Holds the command that answers and its arguments, with [`SEPARATOR`] between them.
-const RESOLVER: &str = "_HEARTH_RESOLVER";
-const SEPARATOR: u8 = 0x1f;
-/// The answer that no library may be loaded.
-const REFUSAL: &[u8] = b"-";
+use protocol::{FOR_CHILDREN, REFUSAL, RESOLVER, SEPARATOR};
+
 /// The flags of a search for the name as the program gave it, and in the places that the loader tries last.
 const AS_GIVEN: c_uint = 1;
 const IN_SYSTEM_FOLDER: c_uint = 0x40;
@@ -28,6 +27,26 @@ pub struct LinkMap {
     address: usize,
     /// Empty for the program itself.
     name: *const c_char,
+}
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = stop_preloading;
+
+/// A program that links libllama has Hearth's preloaded, and this file with it. Its children may need another version,
+/// so they are audited instead.
+extern "C" fn stop_preloading() {
+    let Some(values) = env::var_os(FOR_CHILDREN).filter(|values| !values.is_empty()) else { return };
+    let values = split(&values).chain([OsStr::new("")]);
+    for (name, value) in ["LD_PRELOAD", "LD_AUDIT", FOR_CHILDREN].into_iter().zip(values) {
+        // SAFETY: the program has not started yet. Each variable exists and none is removed, so the array that `main`
+        // or Go's runtime will read stays where it is.
+        unsafe { env::set_var(name, value) }
+    }
+}
+
+fn split(words: &OsStr) -> impl Iterator<Item = &OsStr> {
+    words.as_bytes().split(|byte| SEPARATOR.as_bytes() == [*byte]).map(OsStr::from_bytes)
 }
 
 #[unsafe(no_mangle)]
@@ -55,7 +74,7 @@ pub unsafe extern "C" fn la_objsearch(
     // SAFETY: the loader's contract. The cookie is as the loader set it, since there is no `la_objopen` to change it.
     match ask(wanted, text(unsafe { (**cookie).name })) {
         None => name,
-        Some(answer) if answer.as_bytes() == REFUSAL => ptr::null(),
+        Some(answer) if answer.as_bytes() == REFUSAL.as_bytes() => ptr::null(),
         // The loader may keep the name.
         Some(answer) => answer.into_raw(),
     }
@@ -64,7 +83,7 @@ pub unsafe extern "C" fn la_objsearch(
 /// The file to load, or [`REFUSAL`]. `None` if the command gives no answer.
 fn ask(wanted: &Path, requester: &OsStr) -> Option<CString> {
     let resolver = env::var_os(RESOLVER)?;
-    let mut words = resolver.as_bytes().split(|&byte| byte == SEPARATOR).map(OsStr::from_bytes);
+    let mut words = split(&resolver);
     let mut command = Command::new(words.next()?);
     command.args(words).arg(wanted).arg(env::current_exe().ok()?).args(Some(requester).filter(|it| !it.is_empty()));
     command.env_remove("LD_AUDIT").env_remove("LD_PRELOAD").env_remove("LD_TRACE_LOADED_OBJECTS");

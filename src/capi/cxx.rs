@@ -1,11 +1,14 @@
-//! The two C++ library objects that upstream's programs take by value from libllama.
+//! The C++ library objects that upstream's programs exchange with libllama.
 //!
-//! C++ returns them through a hidden pointer, and each points into itself, so they are built in
-//! place. The layouts are libstdc++'s, and libc++'s on Apple systems.
+//! C++ returns them through a hidden pointer, and a map or a string points into itself, so they are built in
+//! place. The layouts are libstdc++'s, but a map is libc++'s on Apple systems.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
+use hearth_base::{Result, err};
+
+use crate::args;
 use crate::ggml::{ggml_backend_buffer_type_t, host_function};
 
 /// Exports `$build(result, arguments...) -> result` under a mangled name, as a C++ function that
@@ -42,13 +45,13 @@ struct Links {
 }
 
 #[repr(C)]
-struct Node {
+struct Node<Sizes> {
     links: Links,
     key: ggml_backend_buffer_type_t,
-    sizes: [usize; 3],
+    sizes: Sizes,
 }
 
-/// A `std::map` from a buffer type to the bytes of model, context and compute memory.
+/// A `std::map` from a buffer type to a number of bytes, or to those of model, context and compute memory.
 #[repr(C)]
 pub struct BreakdownMap {
     comparator: usize,
@@ -60,7 +63,7 @@ pub struct BreakdownMap {
 impl BreakdownMap {
     /// Builds a map with `sizes` as its entry for host memory. It is empty without `sizes`, without
     /// a ggml in the process to name the buffer type, and under libc++.
-    pub unsafe fn build(map: *mut Self, sizes: Option<[usize; 3]>) {
+    pub unsafe fn build<const N: usize>(map: *mut Self, sizes: Option<[usize; N]>) {
         // SAFETY: `map` is the caller's storage for the object, and a node is freshly allocated.
         unsafe {
             if cfg!(target_vendor = "apple") {
@@ -78,16 +81,22 @@ impl BreakdownMap {
     }
 }
 
-/// The caller frees the node with `operator delete`, so it comes from the host's `operator new`.
-unsafe fn root_node(header: *mut Links, sizes: [usize; 3]) -> Option<*mut Links> {
-    type NothrowNew = unsafe extern "C" fn(usize, *const u8) -> *mut Node;
+/// Room for `count` values. The caller frees it with `operator delete`, so it comes from the host's `operator new`.
+fn allocate<T>(count: usize) -> Option<*mut T> {
+    type NothrowNew = unsafe extern "C" fn(usize, *const u8) -> *mut c_void;
+    // SAFETY: this is the function's signature.
+    let room = unsafe { host_function::<NothrowNew>(c"_ZnwmRKSt9nothrow_t")?(count.checked_mul(size_of::<T>())?, &0) };
+    (!room.is_null()).then(|| room.cast())
+}
+
+unsafe fn root_node<Sizes>(header: *mut Links, sizes: Sizes) -> Option<*mut Links> {
     type BufferType = unsafe extern "C" fn() -> ggml_backend_buffer_type_t;
-    // SAFETY: these are the functions' signatures, and the node is written only if it was allocated.
+    // SAFETY: this is the function's signature, and the node has just been allocated.
     unsafe {
         let key = host_function::<BufferType>(c"ggml_backend_cpu_buffer_type")?();
-        let node = host_function::<NothrowNew>(c"_ZnwmRKSt9nothrow_t")?(size_of::<Node>(), &0);
+        let node = allocate::<Node<Sizes>>(1)?;
         let links = Links { black: 1, parent: header, left: null_mut(), right: null_mut() };
-        std::ptr::NonNull::new(node)?.write(Node { links, key, sizes });
+        node.write(Node { links, key, sizes });
         Some(node.cast())
     }
 }
@@ -101,8 +110,42 @@ pub struct CxxString {
 }
 
 impl CxxString {
+    pub unsafe fn bytes(&self) -> Result<&[u8]> {
+        // SAFETY: the caller's string is whole.
+        unsafe { args::slice(self.data, self.len, "the string's data") }
+    }
+
     pub unsafe fn build_empty(string: *mut Self) {
         // SAFETY: `string` is the caller's storage for the object.
         unsafe { string.write(Self { data: (&raw mut (*string).inline).cast(), len: 0, inline: [0; 16] }) }
+    }
+}
+
+/// A `std::vector`.
+#[repr(C)]
+pub struct CxxVector<T> {
+    start: *const T,
+    end: *const T,
+    capacity_end: *const T,
+}
+
+impl<T: Copy> CxxVector<T> {
+    pub const EMPTY: Self = Self { start: null_mut(), end: null_mut(), capacity_end: null_mut() };
+
+    /// A vector that the caller will own.
+    pub fn copy_of(values: &[T]) -> Result<Self> {
+        let room = allocate::<T>(values.len()).ok_or_else(|| err!("the program's C++ library gave no memory"))?;
+        // SAFETY: there is room for them all.
+        unsafe { room.copy_from_nonoverlapping(values.as_ptr(), values.len()) };
+        let end = room.wrapping_add(values.len());
+        Ok(Self { start: room, end, capacity_end: end })
+    }
+}
+
+impl<T> CxxVector<T> {
+    /// A vector that the caller may only read, and only while `values` stays where it is.
+    pub fn view_of(values: &[T]) -> Self {
+        let range = values.as_ptr_range();
+        Self { start: range.start, end: range.end, capacity_end: range.end }
     }
 }

@@ -9,6 +9,7 @@
 
 #![allow(unsafe_code, non_camel_case_types, clippy::missing_safety_doc)]
 
+mod adapted;
 pub mod adapter;
 pub mod additions;
 pub mod args;
@@ -20,6 +21,7 @@ pub mod cxx;
 pub mod enums;
 pub mod ggml;
 mod guard;
+pub mod internals;
 pub mod log;
 pub mod model;
 pub mod names;

@@ -12,9 +12,6 @@ use crate::{declined, unsupported};
 
 const TRAINING: &str = "training";
 
-/// What `llama_model_init_from_user` is refused for.
-pub const USER_MODELS: &str = "models built from ggml objects";
-
 /// Would fill a tensor for `llama_model_init_from_user`.
 pub type llama_model_set_tensor_data_t = Option<unsafe extern "C" fn(tensor: *mut ggml_tensor, userdata: *mut c_void)>;
 

@@ -36,6 +36,8 @@ enum Command {
     Run(run::Args),
     #[cfg(target_os = "linux")]
     Exec(exec::Args),
+    #[cfg(target_os = "linux")]
+    Library(exec::library::Args),
     Convert(convert::Args),
     Quantize(quantize::Args),
     Sparsify(sparsify::Args),
@@ -55,6 +57,8 @@ fn run(command: Command) -> Result<()> {
         Command::Run(args) => run::run(args),
         #[cfg(target_os = "linux")]
         Command::Exec(args) => exec::run(args),
+        #[cfg(target_os = "linux")]
+        Command::Library(args) => exec::library::run(args),
         Command::Convert(args) => convert::run(args),
         Command::Quantize(args) => quantize::run(args),
         Command::Sparsify(args) => sparsify::run(args),

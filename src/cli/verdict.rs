@@ -23,14 +23,14 @@ pub fn drawbacks(path: &Path) -> Result<Vec<String>> {
 
 fn slow_on_this_machine(model: &Model) -> Vec<String> {
     let has = |dtype| model.files().tensors.iter().any(|tensor| tensor.spec.dtype == dtype);
-    let (isa, is_sparse) = (Isa::chosen(), model.spec().is_some_and(|spec| spec.is_sparse()));
+    let isa = Isa::chosen();
     let mut notes = Vec::from_iter(machine::memory().filter(|&memory| memory < model.bytes()).map(|memory| {
         format!("it is larger than the {} of memory, so part of it will be read from disk", HumanBytes(memory))
     }));
     let cases = [
         (isa == Isa::Scalar, "the CPU's kernels use no vector instructions here, and are slow"),
         (isa == Isa::Avx2 && has(DType::Q2_K), "with AVX2, Q2_K generates no faster than in llama.cpp"),
-        (model.files().magic == Magic::Hearth && !is_sparse, "a sparsified model gets no lookahead"),
+        (model.files().magic == Magic::Hearth, "a sparsified model gets no lookahead"),
     ];
     notes.extend(cases.into_iter().filter(|(holds, _)| *holds).map(|(_, note)| note.to_owned()));
     notes

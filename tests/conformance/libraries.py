@@ -15,7 +15,9 @@ from pathlib import Path
 
 import numpy as np
 import peers
+import releases
 
+# The versions whose programs we have, and whose library in Hearth stands alone.
 ABIS = ["1.0", "b9222"]
 TIMEOUT = 900
 
@@ -34,25 +36,36 @@ class Library:
     def path(self):
         if self.abi == "1.0":
             return (peers.STAGE / "lib" if self.ours else self.programs) / "libllama.so.1"
-        return (peers.STAGE / "lib/hearth/b9222" if self.ours else self.programs.parent / "lib") / "libllama.so.0"
+        if self.ours:
+            return peers.STAGE / "lib/hearth" / self.abi / "libllama.so.0"
+        return self.programs.parent / "lib/libllama.so.0" if self.abi == "b9222" else releases.of(self.abi).library
+
+    @property
+    def files(self):
+        """What the loader opens for it. A thin adapter brings the library for 1.0 along."""
+        is_thin = self.ours and self.abi not in ABIS
+        return [self.path, *(Library("1.0", ours=True).files if is_thin else [])]
 
     @property
     def includes(self):
         """Compiler flags for upstream's headers of this version."""
         if self.abi == "1.0":
             return [f"-I{peers.upstream_source() / folder}" for folder in ["include", "ggml/include"]]
-        return [f"-I{self.programs.parent / 'include'}"]
+        return [f"-I{self.programs.parent / 'include'}"] if self.abi == "b9222" else releases.of(self.abi).includes
 
     @contextmanager
-    def start(self, *command, env=None, launch=True, **options):
-        """Starts a command, through `hearth exec` for our library unless `launch` is false."""
+    def start(self, *command, env=None, launch=True, own=None, **options):
+        """Starts a command, through `hearth exec` for our library unless `launch` is false.
+
+        `own` is the libllama that it has, if that is not this version's usual one.
+        """
         # Some programs always take 4 threads, and upstream's would spin on a machine with fewer CPUs.
         env = {**os.environ, "OMP_WAIT_POLICY": "passive", **(env or {})}
         if self.ours and launch:
             # An interpreter does not link libllama, so it has to be told the version.
-            stated = ["--abi", self.abi] if command[0] == sys.executable else []
+            stated = ["--abi", self.abi] if command[0] == sys.executable and not own else []
             command = [peers.HEARTH, "exec", *stated, "--", *command]
-        elif launch:
+        elif launch and not own:
             env["LLAMA_CPP_LIB_PATH"] = str(self.path.parent)
         with tempfile.TemporaryDirectory() as traces:
             env |= {"LD_DEBUG": "files", "LD_DEBUG_OUTPUT": f"{traces}/trace"}
@@ -63,8 +76,9 @@ class Library:
                     process.kill()
             # The same process may have been `hearth exec` first; each program starts with the loader itself.
             trace = re.split(r"calling init: \S*/ld-linux", Path(f"{traces}/trace.{process.pid}").read_text())[-1]
-        loaded = {Path(path).resolve() for path in re.findall(r"calling init: (.*/libllama\.so\S*)", trace)}
-        assert loaded == {self.path.resolve()}, f"{command[0]} ran on {loaded}"
+        loaded = {Path(path).resolve() for path in re.findall(r"calling init: (.*/libllama\.\S*)", trace)}
+        expected = [own] if own and not self.ours else self.files
+        assert loaded == {path.resolve() for path in expected}, f"{command[0]} ran on {loaded}"
 
     def run(self, *command, stdin="", **options):
         """Runs a command that must succeed, and returns its stdout and stderr."""

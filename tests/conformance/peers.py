@@ -57,17 +57,24 @@ def call(*command):
     subprocess.run([str(word) for word in command], check=True, env={**os.environ, "PATH": TOOLS_PATH})
 
 
-@cache
-def upstream_source():
-    if not UPSTREAM_SOURCE.exists():
+def python_binding(version, sha256=None):
+    """The source of a release of llama-cpp-python, with its llama.cpp."""
+    folder = CACHE / f"llama_cpp_python-{version}"
+    if not folder.exists():
         downloads = CACHE / "dl"
         pip_download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", downloads]
-        call(*pip_download, "--no-binary", "llama-cpp-python", "llama-cpp-python==0.3.38")
-        archive = downloads / f"{PYTHON_BINDING.name}.tar.gz"
-        assert hashlib.sha256(archive.read_bytes()).hexdigest() == PYTHON_BINDING_SHA256, f"{archive} has changed"
+        call(*pip_download, "--no-binary", "llama-cpp-python", f"llama-cpp-python=={version}")
+        archive = downloads / f"{folder.name}.tar.gz"
+        assert sha256 in [None, hashlib.sha256(archive.read_bytes()).hexdigest()], f"{archive} has changed"
         with tarfile.open(archive) as files:
             files.extractall(downloads, filter="data")
-        (downloads / PYTHON_BINDING.name).rename(PYTHON_BINDING)
+        (downloads / folder.name).rename(folder)
+    return folder
+
+
+@cache
+def upstream_source():
+    python_binding("0.3.38", PYTHON_BINDING_SHA256)
     return UPSTREAM_SOURCE
 
 

@@ -3,13 +3,22 @@
 import re
 import resource
 import subprocess
+from pathlib import Path
 
 import peers
 import pytest
-from libraries import TIMEOUT, Library, compile_program
+import releases
+import versions
+from libraries import ABIS, TIMEOUT, Library, compile_program
 
 OUR_HEADERS = [f"-I{peers.STAGE / 'include'}"]
-CRATES = {"1.0": "v1", "b9222": "b9222"}
+CLIENTS = Path(__file__).with_name("clients")
+
+
+@pytest.fixture(params=[*ABIS, "0.9.0", *(pytest.param(it, marks=pytest.mark.slow) for it in [*releases.BUILDS][:-1])])
+def row(request):
+    """A version of which a real build is to be had."""
+    return request.param
 
 
 def capped():
@@ -24,7 +33,7 @@ def output(*command, stdin=None):
 
 
 def exports(library):
-    return set(output("nm", "-D", "--defined-only", "--format=just-symbols", library.path).split())
+    return set(output("nm", "-D", "--defined-only", "--format=just-symbols", *library.files).split())
 
 
 def header(includes, *flags):
@@ -59,12 +68,14 @@ def linked_to(library):
     return [*library.includes, library.path, f"-Wl,-rpath,{library.path.parent}", "-Wl,--allow-shlib-undefined"]
 
 
-def test_exports_are_the_pinned_list_plus_hearth_h(abi):
-    ours, theirs = exports(Library(abi, ours=True)), exports(Library(abi, ours=False))
-    pinned = set((peers.ROOT / "src/abi" / CRATES[abi] / "exports.txt").read_text().split())
-    additions = set(re.findall(r"\b(hearth_\w+)\(", (peers.STAGE / "include/hearth.h").read_text()))
-    assert ours == pinned | additions
-    assert {name for name in theirs if name.startswith("llama_")} <= pinned <= theirs
+def test_exports_are_the_listed_ones(row):
+    ours, theirs, listed = exports(Library(row, ours=True)), exports(Library(row, ours=False)), versions.symbols(row)
+    assert {name for name in theirs if name.startswith("llama_")} <= listed <= ours
+    # Another row spans builds with fewer and with more functions.
+    if row in ABIS:
+        additions = set(re.findall(r"\b(hearth_\w+)\(", (peers.STAGE / "include/hearth.h").read_text()))
+        assert {name for name in ours if not name.startswith("libhearth_entry_points_")} == listed | additions
+        assert listed <= theirs
 
 
 def test_soname_and_dependencies(abi):
@@ -75,9 +86,9 @@ def test_soname_and_dependencies(abi):
     assert needed <= {"libc", "libm", "libdl", "libpthread", "librt", "libgcc_s", "ld"}
 
 
-def test_every_default_is_upstreams(abi, tmp_path):
+def test_every_default_is_upstreams(row, tmp_path):
     """Each field is read through upstream's header, so this checks the libraries' layouts as well."""
-    theirs = Library(abi, ours=False)
+    theirs = Library(row, ours=False)
     fields = structs(header(theirs.includes))
     statements = []
     for kind in ["model", "context", "sampler_chain", "model_quantize"]:
@@ -90,28 +101,49 @@ def test_every_default_is_upstreams(abi, tmp_path):
     report = program(tmp_path, statements, *linked_to(theirs))
     expected = theirs.run(report)[0].split("\n")
     assert len(expected) > 60
-    assert Library(abi, ours=True).run(report, preexec_fn=capped)[0].split("\n") == expected
+    assert Library(row, ours=True).run(report, preexec_fn=capped)[0].split("\n") == expected
 
 
-def test_b9222_structs_have_upstreams_sizes_and_offsets(tmp_path):
-    """There is no header for this version, so its crate asserts the layouts while it compiles."""
-    includes = Library("b9222", ours=False).includes
-    fields = structs(header(includes))
-    asserted = re.findall(r"(llama_\w+) = (\d+) \{([^}]*)\}", (peers.ROOT / "src/abi/b9222/layout.rs").read_text())
-    statements = []
-    for struct, size, body in asserted:
-        offsets = dict(re.findall(r"(\w+): (\d+)", body))
-        assert list(offsets) == fields[struct]
-        statements.append(f'_Static_assert(sizeof(struct {struct}) == {size}, "");')
-        statements += [f'_Static_assert(offsetof(struct {struct}, {f}) == {at}, "");' for f, at in offsets.items()]
-    program(tmp_path, statements, *includes)
+def test_every_row_has_a_real_build_or_is_known_to_lack_one():
+    assert set(versions.names()) == {*ABIS, *releases.BUILDS, "b10105", "b10273"}
 
-    # All its other structs are the shared crate's, so they must not have changed in 1.0.
+
+def test_structs_have_upstreams_sizes_and_offsets(row, tmp_path):
+    includes = Library(row, ours=False).includes
+    fields, statements = structs(header(includes)), []
+    for struct, (size, places) in versions.layouts(row).items():
+        assert list(places) == fields.pop(struct)
+        statements.append(f"sizeof(struct {struct}) == {size}")
+        for field, (offset, length) in places.items():
+            statements += [
+                f"offsetof(struct {struct}, {field}) == {offset}",
+                f"sizeof ((struct {struct} *)0)->{field} == {length}",
+            ]
+    program(tmp_path, [f'_Static_assert({claim}, "");' for claim in statements], *includes)
+
+    # All other structs must be as in 1.0. The sampler table only grew at its end, and Hearth reads no further.
     reference = structs(header(Library("1.0", ours=False).includes))
-    shared = {name: members for name, members in fields.items() if name not in [struct for struct, *_ in asserted]}
-    # The sampler table only grew at its end, and Hearth never reads that far.
-    assert reference["llama_sampler_i"][:10] == shared.pop("llama_sampler_i")
-    assert shared == {name: reference[name] for name in shared}
+    table = fields.pop("llama_sampler_i")
+    assert table == reference["llama_sampler_i"][: len(table)]
+    assert fields == {name: reference[name] for name in fields}
+
+
+def test_hearth_tells_the_version_from_the_library(row):
+    ours = Library(row, ours=True).path
+    for library in [Library(row, ours=False).path, ours]:
+        assert subprocess.check_output([peers.HEARTH, "library", library], text=True) == f"{ours.parent}\n"
+
+
+def test_the_same_calls_give_the_same_results(row, model, tmp_path):
+    """Through that version's header, and by way of every export that the adapter has for its structs."""
+    theirs = Library(row, ours=False)
+    flags = ["-std=c11", "-Wall", "-Werror", "-Wno-deprecated-declarations", *linked_to(theirs), "-ldl"]
+    declared = prototypes(row)
+    flags += ["-DOLD_SAMPLER_ARGUMENTS"] * ("n_ctx_train" in declared["llama_sampler_init_dry"])
+    client = compile_program(tmp_path / "client", CLIENTS / "any_version.c", *flags)
+    expected = theirs.run(client, model, theirs.path.parent)[0]
+    assert "Paris" in expected
+    assert Library(row, ours=True).run(client, model, theirs.path.parent)[0] == expected
 
 
 def test_our_header_has_upstreams_layouts_and_constants(tmp_path):
@@ -150,11 +182,11 @@ def test_each_header_compiles_alone(language, standard):
             assert output("cc", "-fsyntax-only", *flags, "-", stdin=f"#include <{path.name}>\n") == ""
 
 
-def test_every_function_survives_null_and_zero(abi, tmp_path):
+def test_every_function_survives_null_and_zero(row, tmp_path):
     statements = []
-    for name, declaration in prototypes(abi).items():
+    for name, declaration in prototypes(row).items():
         parameters = re.search(r"\((.*)\)", declaration, re.DOTALL)[1].split(",")
         types = [re.sub(r"\w+\s*$", "", parameter) for parameter in parameters if parameter != "void"]
         statements.append(f'{name}({", ".join(f"({kind}){{0}}" for kind in types)}); puts("{name}");')
-    caller = program(tmp_path, statements, "-w", *linked_to(Library(abi, ours=False)))
-    assert Library(abi, ours=True).run(caller)[0].split() == list(prototypes(abi))
+    caller = program(tmp_path, statements, "-w", *linked_to(Library(row, ours=False)))
+    assert Library(row, ours=True).run(caller)[0].split() == list(prototypes(row))

@@ -26,10 +26,12 @@ def succeeds(*arguments, command=peers.HEARTH):
     return result.stdout, result.stderr
 
 
-def program_with_own_library(folder, soname, function):
+def program_with_own_library(folder, soname, function, has_structs=True, extra=""):
     """A program that needs `function` from a libllama whose default parameters are all zero."""
-    defaults = "struct params { int words[40]; } llama_model_default_params(void) { return (struct params){0}; }"
-    (folder / "library.c").write_text(f"{defaults}\nvoid {function}(void) {{}}\n")
+    makers = ["model_default_params", "context_default_params", "model_quantize_default_params", "perf_context"]
+    source = ["struct params { int words[40]; };", f"void {function}(void) {{}}", extra]
+    source += [f"struct params llama_{name}(void) {{ return (struct params){{0}}; }}" for name in makers if has_structs]
+    (folder / "library.c").write_text("\n".join(source))
     (folder / "main.c").write_text(
         f'#include <stdio.h>\nvoid {function}(void);\nint main(void) {{ puts("started"); {function}(); }}\n'
     )
@@ -41,13 +43,14 @@ def program_with_own_library(folder, soname, function):
     ("soname", "function", "reason"),
     [
         ("libllama.so.2", "llama_backend_init", "it needs libllama.so.2"),
-        ("libllama.so", "llama_backend_init", "it needs libllama.so."),
-        ("libllama.so.0", "llama_backend_init", "structs are not b9222's"),
+        ("libllama.so", "llama_backend_init", "structs Hearth does not know"),
+        ("libllama.so.0", "llama_backend_init", "structs Hearth does not know"),
+        ("libllama.so.1", "llama_backend_init", "structs Hearth does not know"),
         ("libllama.so.1", "llama_from_the_future", "does not serve: llama_from_the_future"),
     ],
 )
 def test_other_versions_are_refused(tmp_path, soname, function, reason):
-    program = program_with_own_library(tmp_path, soname, function)
+    program = program_with_own_library(tmp_path, soname, function, has_structs="future" not in function)
     assert reason in refusal("--", program)
     # Otherwise the program runs on its own library, also behind a script and with a version that is not its own.
     for words in [[], ["sh", "-c", '"$0"'], ["--abi", "b9222", "--", "sh", "-c", '"$0"']]:
@@ -55,6 +58,34 @@ def test_other_versions_are_refused(tmp_path, soname, function, reason):
         assert stdout == "started\n" and stderr.count("runs on its own library") == 1
         assert reason in stderr or "--abi" in words
     assert "cannot run" in refusal("--abi", "b9222", "--", "sh", "-c", '"$0"', program)
+
+
+def test_a_library_that_crashes_when_examined_is_left_alone(tmp_path):
+    crash = "void llama_model_default_params(void) { __builtin_trap(); }"
+    program = program_with_own_library(tmp_path, "libllama.so.0", "llama_backend_init", has_structs=False, extra=crash)
+    stdout, stderr = succeeds(program)
+    assert stdout == "started\n" and "crashed" in stderr
+
+
+def test_a_library_with_ollamas_patches_is_left_alone(tmp_path):
+    patch = "void _ZN19llama_ollama_compat18translate_metadataEv(void) {}"
+    program = program_with_own_library(tmp_path, "libllama.so.1", "llama_backend_init", has_structs=False, extra=patch)
+    stdout, stderr = succeeds("sh", "-c", '"$0"', program)
+    assert stdout == "started\n" and "is Ollama's" in stderr
+
+
+def test_a_child_gets_the_library_of_its_own_version(abi, tmp_path):
+    (tmp_path / "parent.c").write_text(
+        '#include "llama.h"\n#include <unistd.h>\n'
+        "int main(int count, char **words, char **variables) {"
+        " puts(llama_print_system_info()); fflush(stdout); return execve(words[1], words + 1, variables); }"
+    )
+    theirs = Library(abi, ours=False)
+    flags = [*theirs.includes, theirs.path, f"-Wl,-rpath,{theirs.path.parent}", "-Wl,--allow-shlib-undefined"]
+    parent = compile_program(tmp_path / "parent", tmp_path / "parent.c", *flags)
+    other = Library("b9222" if abi == "1.0" else "1.0", ours=False)
+    stdout, log = succeeds(parent, other.programs / "llama-simple", "-m", FIXTURE, "-n", "2", "ab")
+    assert "Hearth" in stdout and "sparse llama" in log and "decoded" in log
 
 
 def test_mistakes_are_named(tmp_path):
@@ -85,7 +116,13 @@ def test_the_version_is_found_through_a_script_or_an_interpreter(abi):
 @pytest.mark.parametrize("name", ["a b", "a:b", "$LIB"])
 def test_an_installation_under_any_path(name, tmp_path):
     hearth = shutil.copytree(peers.STAGE, tmp_path / name, symlinks=True) / "bin" / "hearth"
+    # A thin adapter has to find the rest of Hearth.
+    (tmp_path / "main.c").write_text('#include "llama.h"\nint main(void) { puts(llama_print_system_info()); }')
+    theirs = Library("0.9.0", ours=False)
+    flags = [*theirs.includes, theirs.path, f"-Wl,-rpath,{theirs.path.parent}"]
+    adapted = compile_program(tmp_path / "main", tmp_path / "main.c", *flags)
     for words in [[], ["sh", "-c", '"$@"; exit', "sh"]]:
+        assert "Hearth" in succeeds(*words, adapted, command=hearth)[0]
         simple = peers.upstream_bin() / "llama-simple"
         assert "sparse llama" in succeeds(*words, simple, "-m", FIXTURE, "-n", "2", "ab", command=hearth)[1]
 
@@ -96,6 +133,10 @@ def test_a_model_that_hearth_refuses_is_left_to_the_programs_own_library(tmp_pat
     assert "rwkv7" in refusal(*command)
     stdout, stderr = succeeds(*command)
     assert stdout == "[]\n" and "rwkv7" in stderr and len(stderr.splitlines()) == 1
+    # Also where only the script knows the model.
+    program = program_with_own_library(tmp_path, "libllama.so.1", "llama_backend_init", has_structs=False)
+    stdout, stderr = succeeds("sh", "-c", '"$0" -m "$1"', program, model)
+    assert stdout == "started\n" and stderr.count("runs on its own library") == 1 and "rwkv7" in stderr
 
 
 def test_a_stated_version_serves_a_program_that_has_no_library(abi):

@@ -5,12 +5,15 @@ import re
 from functools import cache
 from pathlib import Path
 
+import versions
+
 ROOT = Path(__file__).resolve().parents[2]
 SCALARS = {"bool": c.c_bool, "f32": c.c_float, "f64": c.c_double, "usize": c.c_size_t}
 SCALARS |= {"i32": c.c_int32, "u32": c.c_uint32, "i64": c.c_int64, "u64": c.c_uint64}
 FUNCTION = r'#\[unsafe\((?:no_mangle|export_name = "(\w+)")\)\]\s*pub [^(]*? fn (\w+)\(([^)]*)\)(?: -> ([^{]+))? \{'
 RETURNS_OBJECT = r'"(_Z\w+)"\s*=>\s*fn (\w+)\(([^)]*)\)'
-ALIAS = r"(?m)^    (llama_\w+) =\s+(llama_\w+)\("
+ALIAS = r'(?m)^    "(llama_\w+)" =\s+(llama_\w+)\('
+RETIRED_FIELDS = {"use_mmap": "bool", "use_direct_io": "bool", "use_mlock": "bool", "defrag_thold": "f32"}
 
 
 class CxxObject(c.Structure):
@@ -27,12 +30,17 @@ def members(text):
 class Abi:
     def __init__(self, name):
         self.name = name
-        # The ABI's own crate comes last, so that its structs replace the shared ones.
-        paths = [path for folder in ["capi", f"abi/{name}"] for path in sorted((ROOT / "src" / folder).rglob("*.rs"))]
-        source = re.sub(r"//.*", "", "".join(path.read_text() for path in paths))
+        version, crate = ("1.0", "abi/v1") if name == "v1" else (name, "abi/adapter")
+        paths = [path for folder in ["capi", crate] for path in sorted((ROOT / "src" / folder).rglob("*.rs"))]
+        # Only the thin adapters have later.rs.
+        source = re.sub(r"//.*", "", "".join(path.read_text() for path in paths if path.name != "later.rs"))
         self.aliases = dict(re.findall(r"pub type (\w+) =\s*([^;]+);", source))
         self.aliases |= dict.fromkeys(re.findall(r"enum (\w+) \{", source), "i32")
         self.structs = {name: members(body) for name, body in re.findall(r"pub struct (\w+) \{([^}]*)\}", source)}
+        for struct, (_, fields) in versions.layouts(version).items():
+            kinds = dict(self.structs[struct]) | RETIRED_FIELDS
+            self.structs[struct] = [(field, kinds[field]) for field in fields]
+            self.aliases.pop(struct, None)
         # By linker symbol: the plain name, the parameters and the result.
         self.functions = {
             symbol or name: (name, members(parameters), result)
@@ -41,7 +49,7 @@ class Abi:
         for symbol, function, parameters in re.findall(RETURNS_OBJECT, source):
             self.functions[symbol] = (function, members(parameters), "object")
         self.functions |= {old: self.functions[new] for old, new in re.findall(ALIAS, source)}
-        self.pinned = (ROOT / "src/abi" / self.name / "exports.txt").read_text().split()
+        self.pinned = versions.symbols(version)
         self.ctype = cache(self.ctype)
 
     def resolve(self, kind):

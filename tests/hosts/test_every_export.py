@@ -24,18 +24,19 @@ OUT_OF_RANGE = {
     "f32": [0, -1, 3e38, math.inf, -math.inf, math.nan],
 }
 STRINGS = [None, b"", b".", b"\xff\xfe%n", b"a" * 70_000]
-HANDLES = ["model", "context", "vocab", "sampler", "adapter_lora", "batch_ext", "memory_i"]
+HANDLES = ["model", "context", "vocab", "sampler", "adapter_lora", "batch_ext", "memory_i", "grammar"]
 # A length that overstates its buffer is the caller's fault, so lengths are only large when the buffers are NULL.
 LENGTH = re.compile(r"(^|_)(n|num|len|maxlen|length|size|count|capacity)(_|$)")
 COMBINATIONS = 6
 
 # These take a NULL handle for "none", as upstream does.
 ACCEPTS_NULL = re.compile(
-    r"free|llama_memory_|llama_get_memory$|llama_perf_context(_print)?$|llama_set_sampler|state_src"
+    r"free|llama_memory_|llama_get_memory$|llama_perf_context(_print)?$|llama_set_sampler|state_src|init_impl"
     r"|llama_sampler_(accept|apply|reset|clone|copy|chain_get|init_dry)$"
 )
 # These fail with a value that is not zero, false, NULL or negative.
 ODD_FAILURES = {"llama_model_quantize": 1, "llama_sampler_get_seed": 2**32 - 1, "llama_model_ftype": 1024}
+ODD_FAILURES["llm_arch_from_string"] = 180
 
 
 class Objects:
@@ -69,6 +70,9 @@ class Objects:
                 return host.chain(host.sampler_init_top_k(5), host.sampler_init_dist(1))
             case "adapter_lora":
                 return host.adapter_lora_init(self.model, bytes(sample("lora")))
+            case "grammar":
+                init = next(symbol for symbol in host.abi.functions if "llama_grammar_init_impl" in symbol)
+                return host.export(init)(None, b'root ::= "a"', b"root", False, None, 0, None, 0)
             case "memory_i":
                 return host.get_memory(self.context)
         batch = host.batch_ext_init(self.context)

@@ -1,14 +1,4 @@
-//! `libllama.so.0`: the ABI of llama.cpp b9222. Only what differs from other versions is here; the
-//! rest, and the safety contract of every export, are `hearth_capi`'s.
+//! `libllama.so.0` for llama.cpp b9222: that version's adapter and the shared C layer, in one file.
 
-#![allow(unsafe_code, non_camel_case_types, clippy::missing_safety_doc)]
-
-mod hidden;
-#[cfg(target_pointer_width = "64")]
-mod layout;
-mod lifecycle;
-mod params;
-mod quantize;
-mod retired;
-mod sampler;
-mod vocab;
+extern crate hearth_abi_adapter;
+extern crate hearth_capi;

@@ -15,10 +15,10 @@ fn main() -> Result<()> {
     let check = std::env::args().any(|argument| argument == "--check");
     let shared = Source::read("src/capi")?;
     let reference = Source::read("src/abi/v1")?;
-    let b9222 = Source::read("src/abi/b9222")?;
+    let adapter = Source::read("src/abi/adapter")?;
 
     let mut files = headers::generate(&[&shared, &reference])?;
-    let table = matrix::generate(&shared, &[("1.0", &reference), ("b9222", &b9222)])?;
+    let table = matrix::generate(&shared, &reference, &adapter)?;
     files.push(("docs/compatibility.md", table));
 
     let mut stale = Vec::new();

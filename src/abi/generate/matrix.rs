@@ -1,4 +1,4 @@
-//! `docs/compatibility.md`: every symbol of every served ABI, with the status its code gives it.
+//! `docs/compatibility.md`: every symbol of every served version, with the status its code gives it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
@@ -24,49 +24,36 @@ Every symbol that Hearth's libraries export in place of llama.cpp's. See [drop-i
 | yes | Upstream's behaviour and return codes, with no further limit. Where upstream aborts or throws, Hearth logs the reason and returns the failure value. |
 | differs | Works, with the difference or the limit noted. |
 | no | Exported, so that programs load. A call logs the reason and returns the failure value. |
-| (blank) | Not part of that version. |
 ";
 
-#[derive(Default)]
-struct Row {
-    statuses: BTreeMap<usize, &'static str>,
-    notes: BTreeSet<String>,
-}
-
-/// The page, for the shared crate and each ABI's name and crate.
-pub fn generate(shared: &Source, abis: &[(&str, &Source)]) -> Result<String> {
-    let mut rows: BTreeMap<String, Row> = BTreeMap::new();
-    for (column, (abi, source)) in abis.iter().enumerate() {
-        let functions: BTreeMap<_, _> = shared.exports().chain(source.exports()).collect();
-        for symbol in fs::read_to_string(source.folder.join("exports.txt"))?.lines() {
-            let (name, (status, note)) = match functions.get(symbol) {
-                Some(function) if symbol.starts_with("_Z") => {
-                    (format!("`{}` (C++)", function.sig.ident), status(function, [source, shared]))
-                }
-                Some(function) => (format!("`{symbol}`"), status(function, [source, shared])),
-                None => match newer_name(source, symbol).and_then(|name| functions.get(&name)) {
-                    Some(function) => (format!("`{symbol}`"), status(function, [source, shared])),
-                    None => bail!("{abi} does not export {symbol}"),
-                },
-            };
-            let row = rows.entry(name).or_default();
-            row.statuses.insert(column, status);
-            row.notes.extend(note);
-        }
+/// The page, from the crates of the C layer and from the list of each version's symbols.
+pub fn generate(shared: &Source, reference: &Source, adapter: &Source) -> Result<String> {
+    // An adapter's function that 1.0 has too is described by 1.0's.
+    let functions: BTreeMap<_, _> = [adapter, shared, reference].into_iter().flat_map(Source::exports).collect();
+    let mut rows = BTreeSet::new();
+    for line in fs::read_to_string("src/abi/exports.txt")?.lines().filter(|line| !line.starts_with('#')) {
+        let [symbol, first, last] = line.split(' ').collect::<Vec<_>>()[..] else { bail!("malformed line: {line}") };
+        let function = functions.get(symbol).or_else(|| functions.get(&newer_name(adapter, symbol)?));
+        let Some(function) = function else { bail!("nothing exports {symbol}") };
+        let name =
+            if symbol.starts_with("_Z") { format!("`{}` (C++)", function.sig.ident) } else { format!("`{symbol}`") };
+        let versions = match (first, last) {
+            ("b9222", "1.0") => "all".to_owned(),
+            _ if first == last => first.to_owned(),
+            _ => format!("{first} to {last}"),
+        };
+        rows.insert((name, versions, status(function, [reference, shared])));
     }
 
-    let mut page = format!("{INTRODUCTION}\n| Version | Symbols | yes | differs | no |\n|---|---|---|---|---|\n");
-    for (column, (abi, _)) in abis.iter().enumerate() {
-        let statuses: Vec<_> = rows.values().filter_map(|row| row.statuses.get(&column)).collect();
-        let [yes, differs, no] =
-            ["yes", "differs", "no"].map(|kind| statuses.iter().filter(|status| ***status == kind).count());
-        writeln!(page, "| {abi} | {} | {yes} | {differs} | {no} |", statuses.len())?;
-    }
-    let names: Vec<_> = abis.iter().map(|(abi, _)| *abi).collect();
-    writeln!(page, "\n| Function | {} | Note |\n|---|{}---|", names.join(" | "), "---|".repeat(abis.len()))?;
-    for (name, row) in rows {
-        let cells: Vec<_> = (0..abis.len()).map(|column| row.statuses.get(&column).copied().unwrap_or("")).collect();
-        writeln!(page, "| {name} | {} | {} |", cells.join(" | "), Vec::from_iter(row.notes).join(" "))?;
+    let [yes, differs, no] =
+        ["yes", "differs", "no"].map(|kind| rows.iter().filter(|(.., (it, _))| *it == kind).count());
+    let mut page = format!(
+        "{INTRODUCTION}\nOf {} symbols, {yes} are \"yes\", {differs} differ and {no} are \"no\".\n",
+        rows.len()
+    );
+    page += "\n| Function | Versions | Status | Note |\n|---|---|---|---|\n";
+    for (name, versions, (status, note)) in rows {
+        writeln!(page, "| {name} | {versions} | {status} | {} |", note.unwrap_or_default())?;
     }
     Ok(page)
 }

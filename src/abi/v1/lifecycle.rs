@@ -4,14 +4,14 @@ use std::ffi::{c_char, c_void};
 use std::ptr::null_mut;
 
 use hearth_capi::adapter::{self, llama_adapter_lora};
+use hearth_capi::args;
 use hearth_capi::context::params::llama_context_params;
 use hearth_capi::context::perf::{self, llama_perf_context_data};
 use hearth_capi::context::{self, llama_context, with_context};
 use hearth_capi::ggml::gguf_context;
 use hearth_capi::model::params::llama_model_params;
 use hearth_capi::model::{self, llama_model, with_model};
-use hearth_capi::unserved::{USER_MODELS, llama_model_set_tensor_data_t};
-use hearth_capi::{args, unsupported};
+use hearth_capi::unserved::llama_model_set_tensor_data_t;
 use libc::FILE;
 
 /// Maps the file, and offloads as much as fits.
@@ -64,15 +64,17 @@ pub unsafe extern "C" fn llama_model_load_from_splits(
     unsafe { model::load_from_splits(paths, n_paths, &params) }
 }
 
-/// Not supported: NULL.
+/// Describes the model that `metadata` is the header of, or returns NULL. It and its contexts report their sizes.
+/// Unlike upstream, it needs `no_alloc`: weights cannot come from a callback.
 #[unsafe(no_mangle)]
-pub extern "C" fn llama_model_init_from_user(
-    _metadata: *mut gguf_context,
+pub unsafe extern "C" fn llama_model_init_from_user(
+    metadata: *mut gguf_context,
     _set_tensor_data: llama_model_set_tensor_data_t,
     _user_data: *mut c_void,
-    _params: llama_model_params,
+    params: llama_model_params,
 ) -> *mut llama_model {
-    unsupported("llama_model_init_from_user", USER_MODELS, null_mut())
+    // SAFETY: the caller's contract.
+    unsafe { model::load_from_metadata(metadata, &params) }
 }
 
 /// Loads the LoRA adapter that starts at the stream's position, or returns NULL.

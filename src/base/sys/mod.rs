@@ -3,8 +3,6 @@
 mod atomic_file;
 mod buffer;
 pub mod cpus;
-#[cfg(target_os = "linux")]
-mod defaults;
 pub mod disk;
 #[cfg(target_os = "linux")]
 mod huge;
@@ -18,7 +16,5 @@ mod windows;
 
 pub use atomic_file::AtomicFile;
 pub use buffer::{Buffer, ensure_room, try_copied, try_filled, try_resize};
-#[cfg(target_os = "linux")]
-pub use defaults::default_params;
 pub use limit::container_memory_limit;
 pub use mapping::{Mapping, Residency};

@@ -83,7 +83,7 @@ pub unsafe fn create(model: *mut llama_model, params: &llama_context_params) -> 
 pub unsafe fn create_adjusted(
     model: *mut llama_model,
     params: &llama_context_params,
-    adjust: fn(ContextOptions) -> ContextOptions,
+    adjust: impl FnOnce(ContextOptions) -> ContextOptions,
 ) -> *mut llama_context {
     guard("llama_init_from_model", null_mut(), || {
         // SAFETY: the caller's contract.

@@ -7,15 +7,17 @@ pub mod shape;
 
 use std::collections::hash_map::{Entry, HashMap};
 use std::ffi::c_char;
+use std::io::Write;
 use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use hearth::{Model, Source};
+use hearth::{Depth, LoadOptions, Model, Source};
 use hearth_base::gguf::Writer;
 use hearth_base::sys::{AtomicFile, try_filled};
 use hearth_base::{Result, ensure, err};
 
+use crate::ggml::{gguf_context, host_function};
 use crate::vocab::llama_vocab;
 use crate::{adapter, args, guard};
 use params::llama_model_params;
@@ -41,6 +43,11 @@ impl llama_model {
             Arc::increment_strong_count(model);
             Ok(Arc::from_raw(model))
         }
+    }
+
+    /// The bytes of the weights.
+    pub fn bytes(&self) -> u64 {
+        self.inner.bytes()
     }
 
     /// A C string that lives as long as the model, from `text` in its metadata.
@@ -83,12 +90,13 @@ unsafe fn load(source: Source<'_>, params: &llama_model_params) -> Result<*mut l
     // SAFETY: the caller's contract.
     let mut options = unsafe { params.options() }?;
     options.progress = Some(&mut progress);
-    if let (Source::Path(path), hearth::Depth::Weights, true) =
-        (&source, options.depth, options.offload.layers != Some(0))
-    {
+    if let (Source::Path(path), Depth::Weights, true) = (&source, options.depth, options.offload.layers != Some(0)) {
         options.offload.keep_free = offload::projector_bytes(path);
     }
-    let inner = Model::load(source, options)?;
+    Model::load(source, options).map(handle)
+}
+
+fn handle(inner: Arc<Model>) -> *mut llama_model {
     let model = llama_model {
         vocab: llama_vocab::new(Arc::clone(inner.vocab())),
         context_length: inner.spec().map_or(0, |spec| spec.context_length).into(),
@@ -96,7 +104,7 @@ unsafe fn load(source: Source<'_>, params: &llama_model_params) -> Result<*mut l
         strings: Mutex::default(),
         released: false.into(),
     };
-    Ok(Arc::into_raw(Arc::new(model)).cast_mut())
+    Arc::into_raw(Arc::new(model)).cast_mut()
 }
 
 /// The body of `llama_model_load_from_file`.
@@ -125,6 +133,25 @@ pub unsafe fn load_from_splits(
     guard("llama_model_load_from_splits", null_mut(), || unsafe {
         let paths = args::list(paths, count, u16::MAX.into(), "paths")?.iter().map(|&path| args::path(path, "a path"));
         load(Source::Splits(&paths.collect::<Result<Vec<_>>>()?), params)
+    })
+}
+
+/// The body of `llama_model_init_from_user`. The program's ggml writes the header of the file that `metadata` describes.
+pub unsafe fn load_from_metadata(metadata: *const gguf_context, params: &llama_model_params) -> *mut llama_model {
+    type Size = unsafe extern "C" fn(*const gguf_context) -> usize;
+    type Data = unsafe extern "C" fn(*const gguf_context, *mut u8);
+    // SAFETY: the caller's contract, and these are the signatures in `gguf.h`.
+    guard("llama_model_init_from_user", null_mut(), || unsafe {
+        ensure!(params.no_alloc, "Hearth does not support weights from a callback; only no_alloc is served");
+        ensure!(!metadata.is_null(), "metadata is NULL");
+        let functions = host_function::<Size>(c"gguf_get_meta_size").zip(host_function::<Data>(c"gguf_get_meta_data"));
+        let (size, data) = functions.ok_or_else(|| err!("the program's ggml cannot be reached"))?;
+        let mut header = try_filled(size(metadata), 0)?;
+        data(metadata, header.as_mut_ptr());
+        let mut file = tempfile::tempfile()?;
+        file.write_all(&header)?;
+        let options = LoadOptions { depth: Depth::Header, ..params.options()? };
+        Ok(handle(Model::load(Source::File { file: &file, offset: 0 }, options)?))
     })
 }
 

@@ -8,7 +8,7 @@ use super::types::llama_sampler;
 /// The body of `llama_sampler_copy`.
 ///
 /// # Safety
-/// Only for an ABI whose vtable has `copy_state`; b9222's is shorter.
+/// Only for an ABI whose vtable has `copy_state`; it is shorter before b10361.
 pub unsafe fn copy_sampler(src: *const llama_sampler, dst: *mut llama_sampler) {
     if src.is_null() || dst.is_null() || src == dst {
         return;

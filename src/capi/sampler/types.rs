@@ -121,7 +121,7 @@ pub struct llama_sampler_i {
         ),
     >,
     pub backend_set_input: Option<unsafe extern "C" fn(smpl: *mut llama_sampler)>,
-    // b9222's table ends here. So a caller's table is read field by field, never through a reference.
+    // Before b10361 the table ends here. So a caller's table is read field by field, never through a reference.
     pub backend_reset: Option<unsafe extern "C" fn(smpl: *mut llama_sampler)>,
     pub copy_state: Option<unsafe extern "C-unwind" fn(src: *const llama_sampler, dst: *mut llama_sampler)>,
 }

@@ -1,73 +1,76 @@
-//! The versions of llama.cpp that are served, and which one a program needs.
+//! Which version of llama.cpp a program needs.
 
-use std::ffi::CStr;
+use std::env;
 use std::path::Path;
+use std::process::{Command, Stdio};
 
-use clap::ValueEnum;
-use hearth_base::sys::default_params;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use hearth_base::{During, Result, bail, ensure, err};
+use hearth_versions::Version;
 
 use super::linkage::Dependency;
+use super::probe::Findings;
 
-const SERVED: &str = "Hearth serves llama.cpp 1.0 (libllama.so.1) and b9222 (libllama.so.0)";
+const SERVED: &str = "Hearth serves llama.cpp from b9180 to 1.0";
+/// What [`describe`] says of a library that is no known version, if its structs have the sizes of 1.0's, and if not.
+const SIZED_AS_REFERENCE: &str = "1.x";
+const FOREIGN: &str = "foreign";
 
-const NONE: u32 = u32::MAX;
-const MINUS_ONE: u32 = (-1f32).to_bits();
-
-/// Runs of b9222's default parameters, each with the index of its first 32-bit word. Every 0.x build
-/// is `libllama.so.0`, and a field added or removed moves these values.
-const B9222_DEFAULTS: [(&CStr, usize, &[u32]); 5] = [
-    (c"llama_model_default_params", 4, &[NONE, 1, 0]),
-    (c"llama_model_default_params", 16, &[0x100, 0x100]),
-    (c"llama_context_default_params", 0, &[512, 2048, 512, 1, 0, 4, 4, 0, NONE, NONE, NONE, NONE, 0, 0]),
-    (c"llama_context_default_params", 14, &[MINUS_ONE, MINUS_ONE, MINUS_ONE, MINUS_ONE, 0, MINUS_ONE]),
-    (c"llama_context_default_params", 24, &[1, 1, 0, 0, 0, 0, 0x0101_0100]),
-];
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub enum Abi {
-    #[value(name = "1.0")]
-    V1,
-    B9222,
+/// For `--abi`.
+pub fn parser() -> impl TypedValueParser<Value = Version> {
+    PossibleValuesParser::new(Version::all().map(Version::name))
+        .try_map(|name| Version::named(&name).ok_or("no version"))
 }
 
-impl Abi {
-    pub fn soname(self) -> &'static str {
-        match self {
-            Self::V1 => "libllama.so.1",
-            Self::B9222 => "libllama.so.0",
-        }
-    }
-
-    /// The library's folder under an installation's `lib`.
-    pub fn folder(self) -> &'static str {
-        match self {
-            Self::V1 => "",
-            Self::B9222 => "hearth/b9222",
-        }
-    }
-
-    /// The version of the library that a program needs, which `stated` must agree with if there is one.
-    pub fn choose(needed: &Dependency, stated: Option<Self>) -> Result<Self> {
-        let Some(&abi) = Self::value_variants().iter().find(|abi| abi.soname() == needed.soname) else {
-            bail!("it needs {}. {SERVED}", needed.soname);
-        };
-        ensure!(stated.is_none_or(|stated| stated == abi), "it needs {}, not the version in --abi", needed.soname);
-        if abi == Self::B9222 {
-            let own = needed.path.as_deref().ok_or_else(|| err!("its own libllama.so.0 is missing"));
-            let unknown = || "cannot tell which 0.x build it needs (pass --abi b9222 if you know)";
-            let matches = own.and_then(has_b9222_layout).or_else(|cause| stated.map(|_| true).ok_or(cause));
-            ensure!(matches.during(unknown)?, "its libllama.so.0 is a build whose structs are not b9222's. {SERVED}");
-        }
-        Ok(abi)
-    }
+/// The name by which the loader knows Hearth's library.
+pub fn soname(version: Version) -> &'static str {
+    if version == Version::REFERENCE { "libllama.so.1" } else { "libllama.so.0" }
 }
 
-fn has_b9222_layout(library: &Path) -> Result<bool> {
-    for (function, start, expected) in B9222_DEFAULTS {
-        if !default_params(library, function)?[start..].starts_with(expected) {
-            return Ok(false);
-        }
+/// The version of the library that a program needs. `stated` must agree with it, and counts where it cannot be found out.
+pub fn choose(needed: &Dependency, stated: Option<Version>) -> Result<Version> {
+    let name = &needed.soname;
+    let major = name.strip_prefix("libllama.so.");
+    ensure!(matches!(major, None | Some("0" | "1")), "it needs {name}. {SERVED}");
+    ensure!(!needed.is_ollamas(), "its {name} is Ollama's, which rewrites models as it loads them; Hearth does not");
+    // Upstream keeps the layout throughout 1.x, though it may change a default.
+    let is_1x = major == Some("1");
+    let examined = needed.path.as_deref().ok_or_else(|| err!("its own {name} is missing")).and_then(examine);
+    let version = match examined.as_deref().map(|word| (word, Version::named(word))) {
+        Ok((_, Some(version))) => version,
+        Ok((SIZED_AS_REFERENCE, _)) | Err(_) if is_1x => Version::REFERENCE,
+        Ok(_) => bail!("its {name} is a build whose structs Hearth does not know. {SERVED}"),
+        Err(cause) => stated.ok_or_else(|| err!("cannot tell which version it needs: {cause}"))?,
+    };
+    ensure!(stated.is_none_or(|stated| stated == version), "it needs {}, not the version in --abi", version.name());
+    Ok(version)
+}
+
+/// Has another process [`describe`] the library, which may crash there or start threads.
+fn examine(library: &Path) -> Result<String> {
+    let mut command = Command::new(env::current_exe()?);
+    command.args(["library", "--describe", "--"]).arg(library).stdin(Stdio::null());
+    // Its ggml lies beside it, and may be found only through the program's RPATH.
+    let search = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    if let Ok(search) = env::join_paths(
+        env::split_paths(&search).chain(library.parent().map(Into::into)).filter(|it| it != Path::new("")),
+    ) {
+        command.env("LD_LIBRARY_PATH", search);
     }
-    Ok(true)
+    let output = command.env_remove("LD_AUDIT").env_remove("LD_PRELOAD").output().during(|| "cannot start hearth")?;
+    let last_line = |bytes| String::from_utf8_lossy(bytes).lines().last().unwrap_or_default().to_owned();
+    let cause = last_line(&output.stderr);
+    ensure!(
+        output.status.success(),
+        "{}",
+        cause.strip_prefix("hearth: ").unwrap_or("its library crashed when it was examined")
+    );
+    Ok(last_line(&output.stdout))
+}
+
+/// One word for the library: its version's name, if it has one.
+pub fn describe(library: &Path) -> Result<&'static str> {
+    let findings = Findings::of(library)?;
+    let otherwise = if findings.has_sizes_of(Version::REFERENCE) { SIZED_AS_REFERENCE } else { FOREIGN };
+    Ok(findings.version().map_or(otherwise, Version::name))
 }

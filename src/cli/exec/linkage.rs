@@ -18,24 +18,32 @@ pub struct Dependency {
 }
 
 impl Dependency {
-    /// The library at a path, or else the one of that name.
-    pub fn of(wanted: &Path, is_path: bool) -> Result<Self> {
-        if !is_path {
-            return Ok(Self { soname: wanted.file_name().unwrap_or_default().display().to_string(), path: None });
-        }
+    /// A library of which there is only the name.
+    pub fn named(wanted: &Path) -> Self {
+        Self { soname: wanted.file_name().unwrap_or_default().display().to_string(), path: None }
+    }
+
+    pub fn at(wanted: &Path) -> Result<Self> {
         let unreadable = || format!("cannot read the SONAME of {}", wanted.display());
         let mut object = ElfStream::<AnyEndian, _>::open_stream(File::open(wanted)?).during(unreadable)?;
         let entry = object.dynamic().during(unreadable)?.and_then(|it| it.iter().find(|it| it.d_tag == DT_SONAME));
         let names = object.dynamic_symbol_table().during(unreadable)?;
         let soname = entry.zip(names).and_then(|(entry, (_, names))| names.get(entry.d_val() as usize).ok());
-        Ok(Self { soname: soname.unwrap_or("a libllama without a version").to_owned(), path: Some(wanted.into()) })
+        Ok(Self { soname: soname.unwrap_or("libllama").to_owned(), path: Some(wanted.into()) })
+    }
+
+    /// Whether this is Ollama's build, whose patches live in a namespace of their own.
+    pub fn is_ollamas(&self) -> bool {
+        let mut own = Symbols::default();
+        self.path.as_ref().is_some_and(|path| own.add(path).is_ok())
+            && own.exported.iter().any(|name| name.contains("llama_ollama_compat"))
     }
 }
 
 #[derive(Default)]
 pub struct Linkage {
     pub libllama: Option<Dependency>,
-    /// The llama.cpp symbols that nothing but libllama can supply.
+    /// The symbols that nothing but libllama can supply.
     imports: BTreeSet<String>,
 }
 
@@ -55,13 +63,18 @@ impl Linkage {
         for file in others.into_iter().filter_map(|dependency| dependency.path).chain([program]) {
             all.add(&file)?;
         }
-        Ok(Self { libllama: Some(libllama), imports: &all.imported - &all.exported })
+        // Others are left to the process that loads a plug-in, as Node's functions are for an addon.
+        let mut own = Symbols::default();
+        libllama.path.iter().try_for_each(|path| own.add(path))?;
+        let mut imports = &all.imported - &all.exported;
+        imports.retain(|name| name.contains("llama_") || own.exported.contains(name));
+        Ok(Self { libllama: Some(libllama), imports })
     }
 
     /// Refuses now what the loader would refuse later, possibly in the middle of a run.
-    pub fn check_served_by(&self, library: &Path) -> Result<()> {
+    pub fn check_served_by(&self, libraries: &[PathBuf]) -> Result<()> {
         let mut ours = Symbols::default();
-        ours.add(library)?;
+        libraries.iter().try_for_each(|library| ours.add(library))?;
         let missing: Vec<_> = self.imports.difference(&ours.exported).map(String::as_str).collect();
         ensure!(missing.is_empty(), "it uses symbols that Hearth does not serve: {}", missing.join(", "));
         Ok(())
@@ -74,7 +87,7 @@ fn parse_dependency(line: &str) -> Option<Dependency> {
     Some(Dependency { soname: soname.to_owned(), path: place.rsplit_once(" (0x").map(|(path, _)| path.into()) })
 }
 
-/// Dynamic symbols with `llama_` in their names.
+/// The dynamic symbols of some files.
 #[derive(Default)]
 struct Symbols {
     imported: BTreeSet<String>,
@@ -89,9 +102,6 @@ impl Symbols {
         let Some((symbols, names)) = object.dynamic_symbol_table().during(unreadable)? else { return Ok(()) };
         for symbol in symbols {
             let name = names.get(symbol.st_name as usize).unwrap_or_default();
-            if !name.contains("llama_") {
-                continue;
-            }
             if !symbol.is_undefined() {
                 self.exported.insert(name.to_owned());
             } else if symbol.st_bind() != STB_WEAK {

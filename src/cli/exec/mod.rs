@@ -1,16 +1,22 @@
 //! `hearth exec`: runs a program that was built for llama.cpp on Hearth's library.
 //!
 //! If the program links libllama, ours is preloaded. The loader then takes it for the program's own, whose SONAME it
-//! shares, before it looks at any RPATH. Any other program gets the auditor in `src/audit`, which calls [`resolve`].
+//! shares, before it looks at any RPATH. Any other program, and every child, gets the auditor in `src/audit`, which
+//! asks [`resolve`].
 
 mod abi;
 mod installation;
+pub mod library;
 mod linkage;
+mod probe;
+#[path = "../../audit/protocol.rs"]
+mod protocol;
+mod resolve;
 
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
@@ -18,14 +24,14 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 
-use clap::ValueEnum;
 use hearth::{Depth, LoadOptions, Model, Source};
 use hearth_base::{During, Error, Result, ensure, err, log};
+use hearth_versions::Version;
 
 use crate::terminal;
-use abi::Abi;
-use installation::{Installation, loader_name};
-use linkage::{Dependency, Linkage};
+use installation::Installation;
+use linkage::Linkage;
+use protocol::{FOR_CHILDREN, RESOLVER, SEPARATOR};
 
 /// Run a program built for llama.cpp on Hearth's library
 ///
@@ -33,8 +39,8 @@ use linkage::{Dependency, Linkage};
 #[derive(clap::Args)]
 pub struct Args {
     /// The llama.cpp version to serve, for a program that has no libllama of its own to tell it from
-    #[arg(long)]
-    abi: Option<Abi>,
+    #[arg(long, value_parser = abi::parser())]
+    abi: Option<Version>,
     /// Fail where the program would run on its own library
     #[arg(long)]
     strict: bool,
@@ -52,20 +58,20 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let (name, arguments) = args.command.split_first().ok_or_else(|| err!("no program was given"))?;
     if let (true, Some(lib)) = (args.resolve, args.lib_dir.clone()) {
-        return resolve(&args, &Installation { lib }, Path::new(name), arguments);
+        return resolve::run(&args, &Installation { lib }, Path::new(name), arguments);
     }
     let (program, installation) = (find_program(Path::new(name))?, Installation::find(args.lib_dir.clone())?);
     let mut command = Command::new(&program);
     command.arg0(name).args(arguments);
-    match examine(&args, &installation, &program).and_then(|linked| check_model(arguments).map(|()| linked)) {
-        Ok(linked) => swap(&args, &installation, linked, &mut command)?,
+    match check_model(arguments).and_then(|()| examine(&args, &installation, &program)) {
+        Ok(preloaded) => swap(&args, &installation, preloaded, &mut command)?,
         Err(cause) => decline(&args, &program, cause)?,
     }
     Err(command.exec()).during(|| format!("cannot run {}", program.display()))
 }
 
-/// The version that the program links, if it links one.
-fn examine(args: &Args, installation: &Installation, program: &Path) -> Result<Option<Abi>> {
+/// The version to preload, if the program links a library that has the same name as Hearth's.
+fn examine(args: &Args, installation: &Installation, program: &Path) -> Result<Option<Version>> {
     let linkage = Linkage::of(program)?;
     let Some(needed) = &linkage.libllama else {
         ensure!(
@@ -73,32 +79,39 @@ fn examine(args: &Args, installation: &Installation, program: &Path) -> Result<O
             "it does not link libllama. If it loads the library while it runs, as Python does, leave out --strict or \
              name the version with --abi; a program with llama.cpp built in cannot use Hearth"
         );
+        if args.abi.is_none() {
+            terminal::note("hearth: the program does not link libllama, so Hearth answers only if it loads one");
+        }
         return Ok(None);
     };
-    let abi = Abi::choose(needed, args.abi)?;
-    linkage.check_served_by(&installation.library(abi))?;
-    Ok(Some(abi))
+    let version = abi::choose(needed, args.abi)?;
+    linkage.check_served_by(&installation.exporters(version))?;
+    Ok(Some(version).filter(|&version| abi::soname(version) == needed.soname))
 }
 
-fn swap(args: &Args, installation: &Installation, linked: Option<Abi>, command: &mut Command) -> Result<()> {
-    let (list, file) = match linked {
-        Some(abi) => ("LD_PRELOAD", installation.library(abi)),
-        None => ("LD_AUDIT", installation.auditor()?),
+fn swap(args: &Args, installation: &Installation, preloaded: Option<Version>, command: &mut Command) -> Result<()> {
+    let (ours, join) = (installation.for_loader()?, |words: Vec<OsString>| words.join(OsStr::new(SEPARATOR)));
+    let before = |files: Vec<PathBuf>, list| {
+        Vec::from_iter(files.into_iter().map(OsString::from).chain(env::var_os(list))).join(OsStr::new(":"))
     };
-    let files = Vec::from_iter([loader_name(&file)?].into_iter().chain(env::var_os(list)));
-    command.env(list, files.join(OsStr::new(":")));
-    match linked.or(args.abi) {
+    let auditors = before(vec![ours.auditor()?], "LD_AUDIT");
+    if let Some(version) = preloaded {
+        // An auditor would cost the program's libraries most of their room for thread-local variables.
+        command.env("LD_PRELOAD", before(vec![ours.library(version), ours.auditor()?], "LD_PRELOAD"));
+        command.env("LD_AUDIT", before(vec![], "LD_AUDIT"));
+        command.env(FOR_CHILDREN, join(vec![before(vec![], "LD_PRELOAD"), auditors]));
+    } else {
+        command.env("LD_AUDIT", auditors);
+    }
+    let mut words = vec![env::current_exe()?.into(), "exec".into(), "--resolve".into(), "--lib-dir".into()];
+    words.push(ours.lib.into());
+    if let Some(version) = args.abi {
+        words.push(format!("--abi={}", version.name()).into());
         // llama-cpp-python then needs no library of its own.
-        Some(abi) => drop(command.env("LLAMA_CPP_LIB_PATH", installation.folder(abi))),
-        None => terminal::note("hearth: the program does not link libllama, so Hearth answers only if it loads one"),
+        command.env("LLAMA_CPP_LIB_PATH", installation.folder(version));
     }
-    if linked.is_none() {
-        let mut words = vec![env::current_exe()?.into(), "exec".into(), "--resolve".into(), "--lib-dir".into()];
-        words.push(loader_name(&installation.lib)?);
-        words.extend(args.abi.and_then(|abi| Some(format!("--abi={}", abi.to_possible_value()?.get_name()).into())));
-        words.extend(args.strict.then_some("--strict").into_iter().chain(["--"]).map(OsString::from));
-        command.env("_HEARTH_RESOLVER", words.join(OsStr::new("\x1f")));
-    }
+    words.extend(args.strict.then_some("--strict").into_iter().chain(["--"]).map(OsString::from));
+    command.env(RESOLVER, join(words));
     Ok(())
 }
 
@@ -108,36 +121,6 @@ fn decline(args: &Args, program: &Path, cause: Error) -> Result<()> {
     let line = format!("hearth: {} runs on its own library: {cause}", program.display());
     terminal::note(terminal::one_line(&line));
     Ok(())
-}
-
-/// Prints the file to load for `wanted`, which may be `wanted` itself. Printing `-` refuses it.
-fn resolve(args: &Args, installation: &Installation, wanted: &Path, objects: &[OsString]) -> Result<()> {
-    let is_path = wanted.components().count() > 1;
-    let ours = || {
-        let mut needed = Dependency::of(wanted, is_path && wanted.exists())?;
-        let linkages = objects.iter().map(|object| Linkage::of(Path::new(object))).collect::<Result<Vec<_>>>()?;
-        let linked = linkages.iter().find_map(|it| it.libllama.as_ref().filter(|it| it.soname == needed.soname));
-        needed.path = needed.path.or_else(|| linked?.path.clone());
-        // A bare `libllama.so.0` that the program opens itself is judged by the file that the loader finds for it, and
-        // by `--abi` only once the loader has come to the system's folders without finding one.
-        let stated = args.abi.filter(|&abi| is_path || linked.is_some() || abi == Abi::V1);
-        let library = installation.library(Abi::choose(&needed, stated)?);
-        linkages.iter().try_for_each(|linkage| linkage.check_served_by(&library))?;
-        Ok::<_, Error>(library.into_os_string())
-    };
-    // The loader goes on to look for a bare name, and asks again about any file that it finds.
-    let answer = match ours() {
-        Err(cause) if is_path && wanted.exists() => decline(args, objects.first().map_or(wanted, Path::new), cause)
-            .map_or_else(
-                |refusal| {
-                    terminal::note(terminal::one_line(&format!("hearth: {refusal}")));
-                    Some("-".into())
-                },
-                |()| None,
-            ),
-        ours => ours.ok(),
-    };
-    Ok(io::stdout().write_all(answer.as_deref().unwrap_or(wanted.as_os_str()).as_bytes())?)
 }
 
 /// Fails if the arguments name a GGUF file as the model, and Hearth would refuse it.

@@ -18,7 +18,7 @@ pub type Message<'a> = (&'a str, &'a str);
 
 pub enum Template {
     BuiltIn(String),
-    Jinja(Box<Environment<'static>>),
+    Jinja { jinja: Box<Environment<'static>>, has_system_role: bool },
 }
 
 impl Template {
@@ -52,27 +52,27 @@ impl Template {
             jinja.add_global(name, value);
         }
         jinja.add_template_owned(NAME, without_training_marks(source)).during(|| "give --template or --raw")?;
-        Ok(Self::Jinja(Box::new(jinja)))
+        // A template without a system role refuses or drops that message.
+        let probed = render_jinja(&jinja, &[("system", PROBE), ("user", "?")]);
+        Ok(Self::Jinja { jinja: Box::new(jinja), has_system_role: probed.is_ok_and(|text| text.contains(PROBE)) })
     }
 
     /// The prompt, which ends with the opening of a reply. It leaves out what the tokenizer adds itself.
     pub fn render(&self, messages: &[Message<'_>], vocab: &Vocab) -> Result<Vec<u8>> {
-        let jinja = match self {
-            Self::Jinja(jinja) => jinja,
+        let (jinja, has_system_role) = match self {
+            Self::Jinja { jinja, has_system_role } => (jinja, has_system_role),
             Self::BuiltIn(name) => {
-                let message = |&(role, text): &Message<'_>| (role.as_bytes().to_vec(), text.as_bytes().to_vec());
-                let owned = Vec::from_iter(messages.iter().map(message));
-                let messages = Vec::from_iter(owned.iter().map(|(role, content)| chat::Message { role, content }));
+                let messages = messages.iter().map(|(role, text)| (role.as_bytes(), text.as_bytes()));
+                let messages = Vec::from_iter(messages.map(|(role, content)| chat::Message { role, content }));
                 return chat::apply(name.as_bytes(), &messages, true).during(|| "give --template or --raw");
             }
         };
-        let mut text = render_jinja(jinja, messages);
-        // A template without a system role refuses or drops that message, so it joins the first question.
-        if let [("system", system), (role, first), rest @ ..] = messages
-            && !render_jinja(jinja, &[("system", PROBE), ("user", "?")]).is_ok_and(|text| text.contains(PROBE))
-        {
-            text = render_jinja(jinja, &[&[(*role, &*format!("{system}\n{first}"))], rest].concat());
-        }
+        let text = match messages {
+            [("system", system), (role, first), rest @ ..] if !has_system_role => {
+                render_jinja(jinja, &[&[(*role, &*format!("{system}\n{first}"))], rest].concat())
+            }
+            _ => render_jinja(jinja, messages),
+        };
         let (text, added) = (text?, |is_added: bool, token: Option<_>| vocab.piece(token.filter(|_| is_added)?));
         let text = text.as_bytes();
         let text = added(vocab.add_bos(), vocab.bos()).and_then(|bos| text.strip_prefix(bos)).unwrap_or(text);

@@ -22,7 +22,7 @@ pub struct Matcher {
 impl Matcher {
     /// Compiles the GBNF `text`, starting at the rule named `root`.
     pub fn new(vocab: Arc<Vocab>, text: &[u8], root: &[u8]) -> Result<Self> {
-        let filter = TokenFilter::new(vocab.clone(), parser::parse(text, root, &vocab)?)?;
+        let filter = TokenFilter::new(vocab.clone(), parser::parse(text, root, Some(&vocab))?)?;
         Ok(Self { vocab, position: filter.start(), filter: Arc::new(Mutex::new(filter)) })
     }
 

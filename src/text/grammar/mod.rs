@@ -15,6 +15,7 @@ mod matcher;
 mod parser;
 mod pattern;
 mod program;
+mod recognizer;
 mod scanner;
 mod sieve;
 #[cfg(test)]
@@ -24,5 +25,6 @@ mod trigger;
 mod utf8;
 
 pub use matcher::Matcher;
+pub use recognizer::Recognizer;
 pub(crate) use trigger::TriggerWatch;
 pub use trigger::Triggers;

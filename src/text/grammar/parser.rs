@@ -25,7 +25,7 @@ const OP_BYTES: usize = 48;
 const RULE_BYTES: usize = 320;
 
 /// Parses and checks `text`, whose start rule is `root`. `vocab` resolves `<token>` terminals.
-pub(super) fn parse(text: &[u8], root: &[u8], vocab: &Vocab) -> Result<Program> {
+pub(super) fn parse(text: &[u8], root: &[u8], vocab: Option<&Vocab>) -> Result<Program> {
     if text.len() > MAX_TEXT {
         return Err(err!("grammar is longer than {MAX_TEXT} bytes"));
     }
@@ -64,7 +64,7 @@ struct Scope {
 
 struct Parser<'a> {
     scanner: Scanner<'a>,
-    vocab: &'a Vocab,
+    vocab: Option<&'a Vocab>,
     program: Program,
     rule_ids: HashMap<&'a [u8], u32>,
     /// Per rule, its name or that of the definition it is part of.
@@ -192,7 +192,8 @@ impl<'a> Parser<'a> {
             return Err(self.scanner.error("expected `<` after `!`"));
         }
         let spelling = self.scanner.through(b'>')?;
-        match self.vocab.tokenize(spelling, false, true)?[..] {
+        let vocab = self.vocab.ok_or_else(|| self.scanner.error("a token cannot be named without a vocabulary"))?;
+        match vocab.tokenize(spelling, false, true)?[..] {
             [token] => Ok(token as u32),
             _ => Err(self.scanner.error(&format!("{:.64} is not one token", spelling.escape_ascii().to_string()))),
         }

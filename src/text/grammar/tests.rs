@@ -4,7 +4,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use hearth_base::Result;
 
-use super::{Matcher, TriggerWatch, Triggers};
+use super::{Matcher, Recognizer, TriggerWatch, Triggers};
 use crate::test_vocab::{self, EOS, byte, word};
 use crate::{Token, Vocab};
 
@@ -358,4 +358,18 @@ item ::= [^a-c\x00]* "\u00e9" <s> . root?"#;
         }
     }
     assert!(compiled > 50, "{compiled}");
+}
+
+#[test]
+fn a_recognizer_agrees_with_the_matcher() {
+    let (grammar, mut rng) = (r#"root ::= ("a" root "b" | "é")? [ab]{0,2}"#, Rng::with_seed(1));
+    let matcher = compile(grammar).unwrap();
+    for _ in 0..500 {
+        let text: String = (0..rng.usize(..7)).map(|_| rng.choice(['a', 'b', 'é']).unwrap()).collect();
+        let mut recognizer = Recognizer::new(grammar.as_bytes(), b"root").unwrap();
+        text.chars().for_each(|letter| recognizer.accept(letter.into()).unwrap());
+        assert_eq!(recognizer.is_complete(), matches(&matcher, &text), "{text}");
+        assert_eq!(recognizer.has_failed(), feed(&mut matcher.clone(), text.as_bytes()).is_err(), "{text}");
+    }
+    assert!(Recognizer::new(b"root ::= <think>", b"root").is_err());
 }

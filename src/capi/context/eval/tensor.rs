@@ -83,7 +83,7 @@ pub(super) struct Numbering {
     pub types: u32,
 }
 
-/// Those of 1.0 and of b9222.
+/// Those of 1.0 and of the 0.x versions.
 const NUMBERINGS: [Numbering; 2] = [
     Numbering { dup: 1, mul_mat: 28, mul_mat_id: 29, types: GGML_TYPE_COUNT as u32 },
     Numbering { dup: 1, mul_mat: 29, mul_mat_id: 30, types: 42 },
@@ -115,14 +115,14 @@ impl HostGgml {
             let probe = Description::new::<f32>("", DType::F32, [0; 3], &[], null_mut());
             ensure!(
                 overhead() == OBJECT_HEADER_BYTES + size_of::<Description>() && name_of(&probe) == probe.name.as_ptr(),
-                "the program's ggml lays out struct ggml_tensor as neither llama.cpp 1.0 nor b9222 does"
+                "the program's ggml lays out struct ggml_tensor as no served version does"
             );
             let numbering = NUMBERINGS.into_iter().find(|it| {
                 let names = [it.dup, it.mul_mat, it.mul_mat_id].map(|id| CStr::from_ptr(operation_name(id)));
                 names == [c"DUP", c"MUL_MAT", c"MUL_MAT_ID"]
             });
-            let numbering = numbering
-                .ok_or_else(|| err!("the program's ggml numbers its operations as neither 1.0 nor b9222 does"))?;
+            let numbering =
+                numbering.ok_or_else(|| err!("the program's ggml numbers its operations as no served version does"))?;
             let buffer = new_buffer(null_mut(), 0);
             ensure!(!buffer.is_null(), "the program's ggml gave no buffer");
             Ok(Self { numbering, buffer, free_buffer })

@@ -111,6 +111,14 @@ pub enum Family {
     T5,
 }
 
+impl Family {
+    /// Whether its models keep a recurrent state beside their attention.
+    pub fn is_hybrid(self) -> bool {
+        use Family::*;
+        matches!(self, Qwen35 | Lfm2 | GraniteHybrid | NemotronH | Qwen4 | Glm5 | DeepSeek4)
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Stacks {
     Decoder,

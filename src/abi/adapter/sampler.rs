@@ -2,14 +2,11 @@
 
 use std::ffi::c_char;
 
-use hearth_capi::sampler::{construct, constructors, llama_sampler};
-use hearth_capi::types::llama_token;
-use hearth_capi::vocab::llama_vocab;
-use hearth_text::grammar::Triggers;
-use hearth_text::sampler::{self, DrySettings};
+use crate::{VERSION, entry_points, llama_sampler, llama_vocab};
 
 /// Repetition penalties. b9222's header calls a window of -1 the context size, but its library
 /// turns the sampler off, and so does this one; the frontends pass the size themselves.
+#[cfg(not(new_sampler_arguments))]
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_sampler_init_penalties(
     window: i32,
@@ -17,11 +14,12 @@ pub extern "C" fn llama_sampler_init_penalties(
     frequency: f32,
     presence: f32,
 ) -> *mut llama_sampler {
-    constructors::penalties(window, repeat, frequency, presence)
+    (entry_points().penalties)(window, repeat, frequency, presence)
 }
 
 /// The DRY sampler. A window of -1 means `n_ctx_train`.
 /// Unlike upstream, it takes at most 4,096 breakers.
+#[cfg(not(new_sampler_arguments))]
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_sampler_init_dry(
     vocab: *const llama_vocab,
@@ -34,9 +32,9 @@ pub unsafe extern "C" fn llama_sampler_init_dry(
     breaker_count: usize,
 ) -> *mut llama_sampler {
     let window = if last_n == -1 { n_ctx_train } else { last_n.min(n_ctx_train) };
-    let settings = DrySettings { multiplier, base, allowed_length, window: window.max(0) as usize };
+    let (dry, window) = (entry_points().dry, window.max(0) as usize);
     // SAFETY: the caller's contract.
-    unsafe { constructors::dry(vocab, settings, breakers, breaker_count) }
+    unsafe { dry(vocab.cast_mut(), multiplier, base, allowed_length, window, breakers, breaker_count) }
 }
 
 /// A grammar that starts at the first of the words or tokens to appear.
@@ -48,25 +46,21 @@ pub unsafe extern "C" fn llama_sampler_init_grammar_lazy(
     root: *const c_char,
     words: *const *const c_char,
     word_count: usize,
-    tokens: *const llama_token,
+    tokens: *const i32,
     token_count: usize,
 ) -> *mut llama_sampler {
     // SAFETY: the caller's contract.
-    construct("llama_sampler_init_grammar_lazy", || unsafe {
-        let words = constructors::strings(words, word_count, "trigger_words")?;
-        let tokens = constructors::trigger_list(tokens, token_count)?;
-        constructors::grammar(vocab, text, root, Some(Triggers::with_words(tokens, &words)?))
-    })
+    unsafe {
+        (entry_points().grammar_after_words)(vocab.cast_mut(), text, root, words, word_count, tokens, token_count)
+    }
 }
 
-/// Random selection, whose sequence for a seed differs from 1.0's.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_sampler_init_dist(seed: u32) -> *mut llama_sampler {
-    construct("llama_sampler_init_dist", || Ok(sampler::dist_sparing_draws(seed)))
+    (entry_points().dist)(VERSION, seed)
 }
 
-/// Top-nσ masking, which in this version also sorts.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_sampler_init_top_n_sigma(n: f32) -> *mut llama_sampler {
-    construct("llama_sampler_init_top_n_sigma", || Ok(sampler::top_n_sigma_sorting(n)))
+    (entry_points().top_n_sigma)(VERSION, n)
 }
