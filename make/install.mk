@@ -56,7 +56,8 @@ BUILD_WHAT = $(if $(filter dev,$(PROFILE)),--workspace --all-targets,$(ABI_CRATE
 
 build: $(GGML_LIBRARIES)
 	$(CARGO) build --profile $(PROFILE) $(BUILD_WHAT)
-	CARGO='$(CARGO)' src/abi/adapter/build.sh '$(ADAPTERS)' '$(BUILT)/libllama.$(SHARED)' '$(CC)' $(CARGO) rustc
+	CARGO='$(CARGO)' src/abi/adapter/build.sh '$(ADAPTERS)' '$(BUILT)/libllama.$(SHARED)' '$(CC)' \
+		$(CARGO) rustc --target-dir '$(TARGET_DIR)/adapter-objects'
 
 stage: build
 	@$(call install-all,$(STAGE))

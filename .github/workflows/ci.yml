@@ -26,7 +26,7 @@ jobs:
           python-version: "3.11"
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt
       - run: make test
-      - run: make test-dist
+      - run: make test-dist GLIBC=
       - uses: actions/upload-artifact@v4
         with:
           name: hearth-${{ matrix.os }}

@@ -64,6 +64,10 @@ def program(folder, statements, *flags):
     return compile_program(folder / "report", source, *flags)
 
 
+def replacement(library):
+    return Path(subprocess.check_output([peers.HEARTH, "library", library], text=True).strip())
+
+
 def linked_to(library):
     return [*library.includes, library.path, f"-Wl,-rpath,{library.path.parent}", "-Wl,--allow-shlib-undefined"]
 
@@ -129,9 +133,12 @@ def test_structs_have_upstreams_sizes_and_offsets(row, tmp_path):
 
 
 def test_hearth_tells_the_version_from_the_library(row):
-    ours = Library(row, ours=True).path
-    for library in [Library(row, ours=False).path, ours]:
-        assert subprocess.check_output([peers.HEARTH, "library", library], text=True) == f"{ours.parent}\n"
+    assert replacement(Library(row, ours=False).path) == Library(row, ours=True).path.parent
+
+
+def test_each_of_our_libraries_passes_for_its_version():
+    for path in (Library(name, ours=True).path for name in versions.names()):
+        assert replacement(path) == path.parent
 
 
 def test_the_same_calls_give_the_same_results(row, model, tmp_path):

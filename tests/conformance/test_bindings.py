@@ -1,6 +1,7 @@
 """Current releases of bindings for other languages, unchanged, each on its own library and through `hearth exec`."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -36,6 +37,18 @@ def test_llama_cpp_2(model):
     ours, theirs = on_both("0.4.0", libraries / "libllama.so.0", client, model, env={"LD_LIBRARY_PATH": str(libraries)})
     assert "Paris" in theirs and "1969." in theirs
     assert ours == theirs
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    "HEARTH_TEST_YZMA" not in os.environ, reason="HEARTH_TEST_YZMA must name yzma 1.24.0's chat example"
+)
+def test_yzma(model):
+    """The tests use no registry that has Go's modules, so this program has to be supplied."""
+    own = releases.of("0.1.0").library
+    command = [os.environ["HEARTH_TEST_YZMA"], "-lib", own.parent, "-model", model, "-top-k", "1", "-n", "64"]
+    ours, theirs = on_both("0.1.0", own, *command, "-p", "What is the capital of France?")
+    assert "Paris" in theirs and ours == theirs
 
 
 @pytest.mark.slow

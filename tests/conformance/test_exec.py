@@ -74,6 +74,22 @@ def test_a_library_with_ollamas_patches_is_left_alone(tmp_path):
     assert stdout == "started\n" and "is Ollama's" in stderr
 
 
+def test_a_library_with_a_new_function_is_left_to_a_binding_that_might_want_it(tmp_path):
+    program_with_own_library(tmp_path, "libllama.so.1", "llama_from_the_future", has_structs=False)
+    script = "import ctypes, sys; ctypes.CDLL(sys.argv[1]).llama_from_the_future"
+    _, stderr = succeeds(sys.executable, "-c", script, tmp_path / "libllama.so.1")
+    assert "does not serve: llama_from_the_future" in stderr
+
+
+def test_an_audited_program_has_room_for_thread_local_variables(tmp_path):
+    (tmp_path / "library.c").write_text("__thread char room[6000]; char *get(void) { return room; }")
+    (tmp_path / "main.c").write_text("char *get(void); int main(void) { return *get(); }")
+    library = compile_program(
+        tmp_path / "tls.so", "-shared", "-fPIC", "-ftls-model=initial-exec", tmp_path / "library.c"
+    )
+    assert succeeds(compile_program(tmp_path / "main", tmp_path / "main.c", library))[0] == ""
+
+
 def test_a_child_gets_the_library_of_its_own_version(abi, tmp_path):
     (tmp_path / "parent.c").write_text(
         '#include "llama.h"\n#include <unistd.h>\n'

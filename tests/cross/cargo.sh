@@ -27,7 +27,8 @@ aarch64-unknown-linux-gnu)
     export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu"
     ;;
 x86_64-pc-windows-gnu)
-    need x86_64-w64-mingw32-gcc wine
+    need x86_64-w64-mingw32-gcc
+    [ "$command" != test ] || need wine
     export CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUNNER=wine
     ;;
 esac

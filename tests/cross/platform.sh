@@ -50,12 +50,8 @@ aarch64)
     ;;
 windows)
     target=x86_64-pc-windows-gnu
-    export WINEPREFIX="$cache/wine" WINEDEBUG=-all
     cc=x86_64-w64-mingw32-gcc run=wine link="-static $work/llama.dll"
-    [ -d "$WINEPREFIX" ] || wine wineboot --init
-    # Rust's standard library takes its random numbers from a DLL that Wine 8 lacks.
-    random=$WINEPREFIX/drive_c/windows/system32/bcryptprimitives.dll
-    [ -f "$random" ] || $cc -shared -Wall -Werror tests/cross/wine_random.c -ladvapi32 -o "$random"
+    . tests/cross/wine.sh
 
     packages="--workspace --exclude hearth-abi-generate"
     cross build $packages --lib --tests

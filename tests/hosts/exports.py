@@ -2,12 +2,15 @@
 
 import ctypes as c
 import re
+import sys
 from functools import cache
 from pathlib import Path
 
+ROOT = Path(__file__).resolve().parents[2]
+# Some tests import this file in a Python that pytest has not set up.
+sys.path.append(str(ROOT / "tests/tools"))
 import versions
 
-ROOT = Path(__file__).resolve().parents[2]
 SCALARS = {"bool": c.c_bool, "f32": c.c_float, "f64": c.c_double, "usize": c.c_size_t}
 SCALARS |= {"i32": c.c_int32, "u32": c.c_uint32, "i64": c.c_int64, "u64": c.c_uint64}
 FUNCTION = r'#\[unsafe\((?:no_mangle|export_name = "(\w+)")\)\]\s*pub [^(]*? fn (\w+)\(([^)]*)\)(?: -> ([^{]+))? \{'

@@ -1,5 +1,6 @@
 """The table of served versions (src/abi/versions) and their symbols (src/abi/exports.txt)."""
 
+import os
 import subprocess
 from functools import cache
 from pathlib import Path
@@ -9,8 +10,9 @@ ROOT = Path(__file__).resolve().parents[2]
 
 @cache
 def table():
-    command = ["cargo", "run", "--quiet", "--locked", "-p", "hearth-versions", "--example", "versions"]
-    return [line.split() for line in subprocess.check_output(command, cwd=ROOT, text=True).splitlines()]
+    """`make stage` and `make samples` both build the program that prints it."""
+    program = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug/examples/versions"
+    return [line.split() for line in subprocess.check_output([program], text=True).splitlines()]
 
 
 def names():

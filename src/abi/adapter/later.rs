@@ -16,6 +16,13 @@ pub unsafe extern "C" fn llm_arch_from_string(name: *const c_void) -> i32 {
     unsafe { (entry_points().architecture_id)(VERSION, name) }
 }
 
+/// These builds have no `mmap+mlock`, so direct I/O has its number.
+#[cfg(four_load_modes)]
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_load_mode_name(load_mode: u32) -> *const c_char {
+    [c"none", c"mmap", c"mlock", c"dio"].get(load_mode as usize).unwrap_or(&c"unknown").as_ptr()
+}
+
 aliases! {
     "_Z26llama_set_embeddings_nextnP13llama_contextbb" =
         llama_set_embeddings_nextn(ctx: *mut llama_context, value: bool, masked: bool);

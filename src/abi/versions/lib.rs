@@ -157,7 +157,7 @@ impl Version {
     }
 }
 
-/// `==`, which is not `const`.
+/// Stands in for `==`, which is not `const`. No two names differ only in case.
 const fn same(a: &str, b: &str) -> bool {
     a.eq_ignore_ascii_case(b)
 }

@@ -6,7 +6,11 @@ use hearth_versions::{Quirk, Struct, Version};
 
 fn main() {
     for version in Version::all() {
-        let flags = if version.has(Quirk::OldSamplerArguments) { "" } else { " --cfg new_sampler_arguments" };
+        let switches = [
+            (!version.has(Quirk::OldSamplerArguments), " --cfg new_sampler_arguments"),
+            (version.has(Quirk::FourLoadModes), " --cfg four_load_modes"),
+        ];
+        let flags = String::from_iter(switches.into_iter().filter_map(|(is_set, flag)| is_set.then_some(flag)));
         println!("version {}{flags}", version.name());
         for of in Struct::ALL {
             let fields =

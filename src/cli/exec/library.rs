@@ -28,7 +28,11 @@ pub fn run(args: Args) -> Result<()> {
     if args.describe {
         return terminal::print(format_args!("\n{}\n", abi::describe(&file)?));
     }
-    let version = Dependency::at(&file).and_then(|it| abi::choose(&it, None)).during(|| args.file.display())?;
-    let folder = Installation::find(args.lib_dir)?.folder(version);
+    let installation = Installation::find(args.lib_dir)?;
+    let served = Dependency::at(&file).and_then(|own| {
+        let version = abi::choose(&own, None)?;
+        own.check_covered_by(&installation.exporters(version)).map(|()| version)
+    });
+    let folder = installation.folder(served.during(|| args.file.display())?);
     Ok(io::stdout().write_all(&[folder.as_os_str().as_encoded_bytes(), b"\n"].concat())?)
 }

@@ -32,6 +32,14 @@ impl Dependency {
         Ok(Self { soname: soname.unwrap_or("libllama").to_owned(), path: Some(wanted.into()) })
     }
 
+    /// Fails if it has a C function that `libraries` lack. A binding that finds functions by name may want any of them.
+    pub fn check_covered_by(&self, libraries: &[PathBuf]) -> Result<()> {
+        let mut own = Symbols::default();
+        self.path.iter().try_for_each(|path| own.add(path))?;
+        own.exported.retain(|name| name.starts_with("llama_"));
+        check_exported(&own.exported, libraries, "its library has functions")
+    }
+
     /// Whether this is Ollama's build, whose patches live in a namespace of their own.
     pub fn is_ollamas(&self) -> bool {
         let mut own = Symbols::default();
@@ -73,12 +81,16 @@ impl Linkage {
 
     /// Refuses now what the loader would refuse later, possibly in the middle of a run.
     pub fn check_served_by(&self, libraries: &[PathBuf]) -> Result<()> {
-        let mut ours = Symbols::default();
-        libraries.iter().try_for_each(|library| ours.add(library))?;
-        let missing: Vec<_> = self.imports.difference(&ours.exported).map(String::as_str).collect();
-        ensure!(missing.is_empty(), "it uses symbols that Hearth does not serve: {}", missing.join(", "));
-        Ok(())
+        check_exported(&self.imports, libraries, "it uses symbols")
     }
+}
+
+fn check_exported(wanted: &BTreeSet<String>, libraries: &[PathBuf], subject: &str) -> Result<()> {
+    let mut ours = Symbols::default();
+    libraries.iter().try_for_each(|library| ours.add(library))?;
+    let missing: Vec<_> = wanted.difference(&ours.exported).map(String::as_str).collect();
+    ensure!(missing.is_empty(), "{subject} that Hearth does not serve: {}", missing.join(", "));
+    Ok(())
 }
 
 /// Reads `libm.so.6 => /lib/libm.so.6 (0x7f00)` or `libm.so.6 => not found`.

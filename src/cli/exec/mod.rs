@@ -33,6 +33,10 @@ use installation::Installation;
 use linkage::Linkage;
 use protocol::{FOR_CHILDREN, RESOLVER, SEPARATOR};
 
+/// Under an auditor, glibc fixes the room for thread-local variables before it has seen the program's libraries, and
+/// leaves too little for jemalloc and the like. This much still fits in the smallest thread's stack.
+const STATIC_TLS: &str = "glibc.rtld.optional_static_tls=8192";
+
 /// Run a program built for llama.cpp on Hearth's library
 ///
 /// If Hearth cannot serve the program, or the model after its -m, it says why and the program runs on its own library.
@@ -50,6 +54,9 @@ pub struct Args {
     /// For the auditor: the words that follow are a library, and the objects that want it.
     #[arg(long, hide = true)]
     resolve: bool,
+    /// For the auditor: the version whose folder is in `LLAMA_CPP_LIB_PATH`.
+    #[arg(long, hide = true, value_parser = abi::parser())]
+    python_abi: Option<Version>,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
     command: Vec<OsString>,
@@ -95,8 +102,8 @@ fn swap(args: &Args, installation: &Installation, preloaded: Option<Version>, co
         Vec::from_iter(files.into_iter().map(OsString::from).chain(env::var_os(list))).join(OsStr::new(":"))
     };
     let auditors = before(vec![ours.auditor()?], "LD_AUDIT");
+    command.env("GLIBC_TUNABLES", before(vec![STATIC_TLS.into()], "GLIBC_TUNABLES"));
     if let Some(version) = preloaded {
-        // An auditor would cost the program's libraries most of their room for thread-local variables.
         command.env("LD_PRELOAD", before(vec![ours.library(version), ours.auditor()?], "LD_PRELOAD"));
         command.env("LD_AUDIT", before(vec![], "LD_AUDIT"));
         command.env(FOR_CHILDREN, join(vec![before(vec![], "LD_PRELOAD"), auditors]));
@@ -105,8 +112,9 @@ fn swap(args: &Args, installation: &Installation, preloaded: Option<Version>, co
     }
     let mut words = vec![env::current_exe()?.into(), "exec".into(), "--resolve".into(), "--lib-dir".into()];
     words.push(ours.lib.into());
-    if let Some(version) = args.abi {
-        words.push(format!("--abi={}", version.name()).into());
+    words.extend(args.abi.map(|version| format!("--abi={}", version.name()).into()));
+    if let Some(version) = preloaded.or(args.abi) {
+        words.push(format!("--python-abi={}", version.name()).into());
         // llama-cpp-python then needs no library of its own.
         command.env("LLAMA_CPP_LIB_PATH", installation.folder(version));
     }

@@ -21,11 +21,13 @@ use crate::terminal;
 /// asks if it is another.
 pub fn run(args: &Args, installation: &Installation, wanted: &Path, objects: &[OsString]) -> Result<()> {
     let objects = Vec::from_iter(objects.iter().map(Path::new));
-    let answer = if objects.iter().any(|object| installation.version_of(object).is_some()) {
-        // A thin adapter wants the rest of Hearth.
-        installation.library(Version::REFERENCE)
-    } else if installation.version_of(wanted).is_some() {
-        let own = objects.first().and_then(|program| library_of_python_binding(program));
+    let is_named = |name| wanted.file_name() == Some(OsStr::new(name));
+    let answer = if let Some(version) = objects.iter().find_map(|object| installation.version_of(object)) {
+        // A thin adapter wants the rest of Hearth, or one of the wheel's stand-ins for a link wants its target.
+        installation.library(if is_named(abi::soname(Version::REFERENCE)) { Version::REFERENCE } else { version })
+    } else if let Some(version) = installation.version_of(wanted) {
+        let was_sent_here = args.python_abi == Some(version) && is_named("libllama.so");
+        let own = objects.first().filter(|_| was_sent_here).and_then(|program| library_of_python_binding(program));
         own.map_or_else(|| wanted.to_owned(), |own| replacement(args, installation, &own, &objects))
     } else {
         replacement(args, installation, wanted, &objects)
@@ -47,6 +49,9 @@ fn replacement(args: &Args, installation: &Installation, wanted: &Path, objects:
             args.abi.filter(|_| is_path || linked.is_some() || needed.soname == abi::soname(Version::REFERENCE));
         let version = abi::choose(&needed, stated)?;
         linkages.iter().try_for_each(|linkage| linkage.check_served_by(&installation.exporters(version)))?;
+        if linked.is_none() && stated.is_none() {
+            needed.check_covered_by(&installation.exporters(version))?;
+        }
         // A script or a server may have chosen the model since `hearth exec` started it.
         check_model(&command_line())?;
         Ok::<_, Error>(installation.library(version))
@@ -67,7 +72,7 @@ fn replacement(args: &Args, installation: &Installation, wanted: &Path, objects:
 
 /// The library inside llama-cpp-python, if the asking process is Python and has one.
 ///
-/// `--abi` points that binding straight at Hearth, so its own library, which shows its layout, would never be seen.
+/// `LLAMA_CPP_LIB_PATH` sends that binding straight to Hearth, so its own library, which shows its layout, would never be seen.
 fn library_of_python_binding(program: &Path) -> Option<PathBuf> {
     const FIND: &str = "import importlib.util as u, os; \
         os.write(1, os.fsencode(u.find_spec('llama_cpp').submodule_search_locations[0]))";
