@@ -169,11 +169,8 @@ mod tests {
             let mut bytes = version.defaults(Struct::Model);
             fields.iter().for_each(|&(name, value)| bytes[version.field(Struct::Model, name).unwrap().offset] = value);
             // SAFETY: the bytes are that version's struct.
-            assert_eq!(
-                unsafe { model_params(version, bytes.as_ptr().cast()) }.load_mode,
-                expected,
-                "{name} {fields:?}"
-            );
+            let params = unsafe { model_params(version, bytes.as_ptr().cast()) };
+            assert_eq!(params.load_mode, expected, "{name} {fields:?}");
         }
     }
 }
