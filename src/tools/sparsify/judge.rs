@@ -13,6 +13,11 @@ use hearth_base::{Progress, Result, ensure};
 use hearth_cpu::{Workspace, add, add_scaled, dot, scale, softcap, softmax};
 use std::ops::AddAssign;
 
+/// Whether a measured KL divergence shows that `budget` is kept. Rounding can make one below a millionth read as zero.
+pub fn is_within(kl: f64, budget: f64) -> bool {
+    kl <= budget && 1e-6 <= budget
+}
+
 /// Sums over the tokens that were compared.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Quality {

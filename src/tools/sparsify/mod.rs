@@ -113,7 +113,7 @@ fn search<M: Method>(lab: &mut Lab<'_>, method: &M, aim: f64) -> Result<(Option<
             (lab.progress)(STAGE, done, total);
         })?;
         info!("a strength of {strength:.4} costs a KL of {kl:.5}");
-        if kl <= aim {
+        if judge::is_within(kl, aim) {
             good = Some(strength)
         } else {
             bad = strength
@@ -233,7 +233,7 @@ impl Job<'_> {
             kl = checked.quality.kl();
             ensure!(kl.is_finite(), "the sparsified model's logits are not finite");
             let missed = checked.recall.map_or(0.0, |recall| (1.0 - recall) / (1.0 - min_recall));
-            if is_exact || kl <= max_kl && missed <= 1.0 {
+            if is_exact || judge::is_within(kl, max_kl) && missed <= 1.0 {
                 let paces = check::race(load, &checking[0].passage, team.size(), progress)?;
                 file.commit()?;
                 let head = [judge.head().data.len(), screen.as_ref().map_or(judge.head().data.len(), |it| it.bytes)];
