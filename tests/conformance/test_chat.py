@@ -14,7 +14,10 @@ from text_api import Message
 ROLES = [b"system", b"user", b"assistant"] * 4 + [b"tool", b"function", b"model", b"assistant_tool_call", b"", b"\xe9x"]
 CONTENTS = [b"Hello", b"", b" \t\v two words \n", b"\n", b"{text}", "你好\xa0".encode(), b"\xff\xfe"]
 UNKNOWN_TO_UPSTREAM = ["google-gemma-4-31B-it", "MiniMax-M2", "muse-glimmer", "NVIDIA-Nemotron-Nano-v2"]
-UNKNOWN_TO_UPSTREAM += ["Spark2.5", "tencent-Hy3"]
+UNKNOWN_TO_UPSTREAM += ["Apriel-1.6-15b-Thinker-fixed", "Reka-Edge", "Spark2.5", "tencent-Hy3"]
+UNKNOWN_TO_UPSTREAM += ["GigaChat3-10B-A1.8B", "GigaChat3.1-10B-A1.8B"]
+# The templates of architectures that Hearth does not serve.
+NOT_SERVED = re.compile(r"Apertus|K2-Horizon|Kimi-K3|MiniMax-M[13]|Laguna|Inkling|-tts$")
 
 
 def apply(api, template, chat, add_assistant, size=4096):
@@ -55,6 +58,8 @@ def test_jinja_sources_that_upstream_ships():
         # Muse Spark's is taken for Muse Glimmer's, whose turns it shares.
         if source.stem not in [*UNKNOWN_TO_UPSTREAM, "muse-spark"]:
             assert_same(source.read_bytes(), 20)
+        is_known = apply(text_api.ours(), source.read_bytes(), [(b"user", b"Hi")], True)[0] > 0
+        assert is_known or NOT_SERVED.search(source.stem), source.stem
 
 
 @pytest.mark.parametrize("name", UNKNOWN_TO_UPSTREAM)
@@ -67,6 +72,9 @@ def test_the_templates_that_upstream_lacks_write_what_their_jinja_does(name):
     chat = [(role.encode(), text.encode()) for role, text in turns]
     assert apply(text_api.theirs(), source.encode(), chat, True)[0] == -1
     length, text = apply(text_api.ours(), source.encode(), chat, True)
+    if "GigaChat" in name:
+        # Its first turn is several pages of default instructions, which are left out.
+        expected = expected.partition("<|message_sep|>\n\n")[2]
     # An empty thought is an option of Gemma 4's template.
     assert text[:length].decode() == expected.removesuffix("<|channel>thought\n<channel|>")
     if "gemma" in name:

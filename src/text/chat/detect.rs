@@ -66,11 +66,14 @@ const SIGNATURES: &[(&str, &[&str])] = &[
     ("pangu-embedded", &["[unused9]系统：[unused10]"]),
     ("solar-open", &["<|begin|>", "<|end|>", "<|content|>"]),
     // llama.cpp recognises none of the rest.
+    ("apriel", &["<|begin_system|>", "<|begin_assistant|>", "[BEGIN FINAL RESPONSE]"]),
     ("gemma4", &["<|turn>", "<turn|>"]),
+    ("gigachat3", &["<|role_sep|>", "<|message_sep|>"]),
     ("hy3", &["<｜hy_User", ":opensource"]),
     ("minimax-m2", &["]~!b[", "<minimax:tool_call>"]),
     ("muse-glimmer", &["<|start|>", "<|eot|>", "Reasoning strength"]),
     ("nemotron-h", &["<SPECIAL_10>System", "<SPECIAL_11>"]),
+    ("reka-edge", &["human: ", "assistant: ", "<sep>"]),
     ("spark2.5", &["<|System|>", "<|Bot|>"]),
 ];
 

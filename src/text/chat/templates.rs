@@ -65,11 +65,19 @@ const LLAMA2_SYS: &[Turn] =
     &[(Any, "system", "<<SYS>>\n{text}\n<</SYS>>\n\n"), (Any, "user", "{text} [/INST]"), (Any, "*", "{text}</s>")];
 const LLAMA2_LEADS: &[(Lead, &str)] = &[(Always, "[INST] "), (AfterReply, "[INST] ")];
 
+const APRIEL_SYSTEM: &str = "<|begin_system|>\nYou are a thoughtful, systematic AI assistant from ServiceNow Language \
+    Models (SLAM) lab.\n    Analyze each question carefully, present your reasoning step-by-step, then provide the \
+    final\n    response after the marker [BEGIN FINAL RESPONSE].\n";
 const SPARK_SYSTEM: &str = "<｜start▁of▁sentence｜><|System|>\nyou are a helpful assistant.<｜end▁of▁sentence｜>";
 
 /// Recognised in Jinja source, but not among llama.cpp's names.
 #[rustfmt::skip]
 pub static UNNAMED: &[Template] = &[
+    template(c"apriel", &[
+        (First, "system", "{text}\n"),
+        (Any, "assistant", "\n<|begin_assistant|>\n{text}\n<|end|>\n"),
+        (Any, "*", "<|begin_{role}|>\n{text}"),
+    ], "\n<|begin_assistant|>\nHere are my reasoning steps:\n").led_by(&[(Always, APRIEL_SYSTEM)]),
     template(c"dots1", &[
         (Any, "system", "<|system|>{text}<|endofsystem|>"),
         (Any, "user", "<|userprompt|>{text}<|endofuserprompt|>"),
@@ -79,6 +87,7 @@ pub static UNNAMED: &[Template] = &[
         (Any, "assistant", "<|turn>model\n{trimmed}<turn|>\n"),
         (Any, "*", "<|turn>{role}\n{trimmed}<turn|>\n"),
     ], "<|turn>model\n"),
+    template(c"gigachat3", &[(Any, "*", "{role}<|role_sep|>\n{text}<|message_sep|>\n\n")], "assistant<|role_sep|>\n"),
     template(c"hy3", &[
         (First, "system", "{text}<｜reasoning_mode:opensource｜>reasoning_effort:no_think"),
         (Any, "assistant", "<｜hy_Assistant:opensource｜><think:opensource></think:opensource>{text}<｜hy_eos:opensource｜>"),
@@ -101,6 +110,10 @@ pub static UNNAMED: &[Template] = &[
         (Any, "assistant", "<SPECIAL_11>Assistant\n{trimmed}\n<SPECIAL_12>\n"),
         (Any, "*", "<SPECIAL_11>User\n{trimmed}\n"),
     ], "<SPECIAL_11>Assistant\n<think>\n").led_by(&[(UnlessSystem, "<SPECIAL_10>System\n\n")]),
+    template(c"reka-edge", &[
+        (Any, "user", "human: {text}<sep>"),
+        (Any, "*", "{role}: {text}\n\n<sep>"),
+    ], "assistant:"),
     template(c"spark2.5", &[
         (Any, "system", "<｜start▁of▁sentence｜><|System|>\nyou are a helpful assistant.\n\n{text}<｜end▁of▁sentence｜>"),
         (Any, "assistant", "<｜start▁of▁sentence｜><|Bot|></think>{text}<｜end▁of▁sentence｜>"),
