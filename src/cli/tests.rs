@@ -133,6 +133,8 @@ fn inspect_says_whether_a_file_will_run_and_doctor_describes_the_cpu() {
     assert!(run(&["inspect", &fixture("llama.powerinfer.gguf")]).contains("\nruns          yes\n"));
     run(&["convert", &fixture("checkpoints/t5"), "-o", "t5.gguf"]);
     assert!(run(&["inspect", "t5.gguf"]).contains("stay on the CPU"));
+    let scalar = succeeds(hearth(folder.path(), &["inspect", "t5.gguf"]).env("HEARTH_ISA", "scalar"));
+    assert!(scalar.contains("no vector instructions"), "{scalar}");
 
     // The names keep their lengths, so the file stays well formed.
     let mut bytes = std::fs::read(fixture("llama.powerinfer.gguf")).unwrap();
@@ -199,4 +201,22 @@ fn a_socks_proxy_is_used() {
     let read = proxy.accept().unwrap().0.read_exact(&mut greeting);
     child.kill().and_then(|()| child.wait()).unwrap();
     assert!(read.is_ok() && greeting == [5]);
+}
+
+#[test]
+fn predictors_are_asked_for_first_and_a_silent_hub_times_out() {
+    let (folder, hub) = (TempDir::new().unwrap(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let mut command = hearth(folder.path(), &["convert", "owner/model", "--predictors", "owner/guesser", "-o", "x"]);
+    command.env("HF_HUB_DOWNLOAD_TIMEOUT", "soon");
+    let warned = String::from_utf8(command.output().unwrap().stderr).unwrap();
+    assert!(warned.contains("HF_HUB_DOWNLOAD_TIMEOUT is not used: 'soon'"), "{warned}");
+
+    command.env_remove("HF_HUB_OFFLINE").env("HF_ENDPOINT", format!("http://{}", hub.local_addr().unwrap()));
+    let mut child = command.env("HF_HUB_DOWNLOAD_TIMEOUT", "1").stderr(Stdio::null()).spawn().unwrap();
+    // The hub never answers, so the request ends when the command hangs up. Its default would outlast this wait.
+    let connection = hub.accept().unwrap().0;
+    connection.set_read_timeout(Some(std::time::Duration::from_secs(25))).unwrap();
+    let request = std::io::read_to_string(connection);
+    child.kill().and_then(|()| child.wait()).unwrap();
+    assert!(request.unwrap().starts_with("GET /api/models/owner/guesser/"));
 }

@@ -16,8 +16,12 @@ use crate::{machine, plan};
 pub fn drawbacks(path: &Path) -> Result<Vec<String>> {
     let model = Model::load(Source::Path(path), LoadOptions { depth: Depth::Shapes, ..LoadOptions::default() })?;
     let mut notes = slow_on_this_machine(&model);
-    // A model that needs another's context, as an assistant does, has no placement of its own.
-    notes.extend(kept_on_the_cpu(model).unwrap_or_else(|cause| vec![cause.to_string()]));
+    if model.spec().is_some_and(|spec| spec.is_assistant) {
+        notes.push("it only drafts for another model, and stays on the CPU".into());
+    } else {
+        notes.extend(model.mtp_head().map(|_| "its head for multi-token prediction stays on the CPU".into()));
+        notes.extend(kept_on_the_cpu(model)?);
+    }
     Ok(notes)
 }
 

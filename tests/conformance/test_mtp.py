@@ -3,11 +3,13 @@
 import json
 import re
 import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import generated
 import mtp_models
+import peers
 import pytest
 from libraries import Library, compile_program
 from test_architectures import assert_same
@@ -170,3 +172,13 @@ def test_bad_calls_fail_with_one_line_and_probes_with_none(folder):
     assert set(results) == set(reasons)
     for name, reason in reasons.items():
         assert_fails(results[name], False, reason)
+
+
+def test_inspect_says_that_drafting_stays_on_the_cpu(folder):
+    def notes(name):
+        report = json.loads(subprocess.check_output([peers.HEARTH, "inspect", "--json", folder / f"{name}.gguf"]))
+        assert report["runs"], report["notes"]
+        return " ".join(report["notes"])
+
+    assert all("multi-token prediction stays on the CPU" in notes(arch) for arch in mtp_models.SERVED)
+    assert "only drafts" in notes("assistant") and "multi-token" not in notes("gemma4-dense")

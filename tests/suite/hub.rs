@@ -15,6 +15,7 @@ use tempfile::TempDir;
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 const WEIGHTS: &str = "model.safetensors";
+const PREDICTOR: &str = "model_0.pt";
 
 fn checkpoint() -> PathBuf {
     crate::harness::fixture("checkpoints/qwen2")
@@ -28,6 +29,8 @@ struct State {
     /// Every answer with the weights stops after this many bytes.
     cut_after: Option<usize>,
     weights_etag: Option<String>,
+    /// The weights are said to have 60 GB, which the storage does not serve.
+    huge: bool,
     down: bool,
     /// This many requests are told to come back later.
     busy: usize,
@@ -87,15 +90,19 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) {
     } else if state.token.is_some_and(|token| header("authorization: bearer ").as_deref() != Some(token)) {
         (401, String::new(), Vec::new())
     } else if path == "/api/models/owner/tiny/revision/main" {
-        let files = ["config.json", "tokenizer.json", WEIGHTS, "pytorch_model.bin", "../Pooling/config.json"];
+        let files =
+            ["config.json", "tokenizer.json", WEIGHTS, "pytorch_model.bin", "../Pooling/config.json", PREDICTOR];
         let listing = json!({"sha": COMMIT, "siblings": files.map(|file| json!({"rfilename": file}))});
         (200, String::new(), listing.to_string().into_bytes())
     } else if file == Some(WEIGHTS) {
         // Large files are described by a redirect to their storage.
         let (etag, size) =
             (state.weights_etag.as_deref().unwrap_or("weights"), checkpoint().join(WEIGHTS).metadata().unwrap().len());
+        let size = if state.huge { 60_000_000_000 } else { size };
         (302, format!("Location: /storage\r\nX-Linked-ETag: \"{etag}\"\r\nX-Linked-Size: {size}\r\n"), Vec::new())
-    } else if path == "/storage" {
+    } else if file == Some(PREDICTOR) {
+        (200, "ETag: \"predictor\"\r\n".into(), b"weights".to_vec())
+    } else if path == "/storage" && !state.huge {
         (if from > 0 { 206 } else { 200 }, String::new(), fs::read(checkpoint().join(WEIGHTS)).unwrap().split_off(from))
     } else if let Some(file) = file {
         (200, format!("ETag: W/\"tag-{file}\"\r\n"), fs::read(checkpoint().join(file)).unwrap())
@@ -178,6 +185,20 @@ fn refusals_say_what_to_do() {
     // What is in the cache needs no permission.
     mock.hub.token = None;
     assert_whole(&mock.fetch("owner/tiny").unwrap());
+}
+
+#[test]
+fn a_file_over_50_gb_is_left_to_the_hubs_own_client() {
+    let mock = MockHub::start(State { huge: true, ..State::default() });
+    assert!(mock.fetch("owner/tiny").unwrap_err().to_string().contains("`hf download`"));
+}
+
+#[test]
+fn predictors_are_downloaded_without_the_other_weights() {
+    let mock = MockHub::start(State::default());
+    let snapshot = mock.hub.fetch(&"owner/tiny".parse().unwrap(), Want::Predictors, &|_, _, _| {}).unwrap();
+    assert_eq!(fs::read(snapshot.folder.join(PREDICTOR)).unwrap(), b"weights");
+    assert!(!snapshot.folder.join(WEIGHTS).exists());
 }
 
 #[test]

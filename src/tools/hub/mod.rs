@@ -7,6 +7,7 @@ mod select;
 
 use std::env;
 use std::fs;
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -66,13 +67,16 @@ impl Hub {
         let token_file = path_variable("HF_TOKEN_PATH").unwrap_or(home.join("token"));
         let token = text("HF_TOKEN").or_else(|| fs::read_to_string(token_file).ok());
         let truthy = |value: String| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str());
-        let seconds = text("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse::<u32>().ok());
+        let seconds = text("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|value| {
+            let seconds = value.trim().parse::<NonZeroU32>();
+            seconds.inspect_err(|_| warn!("HF_HUB_DOWNLOAD_TIMEOUT is not used: '{value}' is no count of seconds")).ok()
+        });
         Ok(Self {
             endpoint: text("HF_ENDPOINT").unwrap_or("https://huggingface.co".into()),
             cache: path_variable("HF_HUB_CACHE").unwrap_or(home.join("hub")),
             token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
             offline: text("HF_HUB_OFFLINE").is_some_and(truthy),
-            timeout: Duration::from_secs(seconds.unwrap_or(30).into()),
+            timeout: Duration::from_secs(seconds.map_or(30, |seconds| seconds.get().into())),
             backoff: Duration::from_secs(1),
         })
     }
