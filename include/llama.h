@@ -834,7 +834,6 @@ llama_pos llama_memory_seq_pos_max(llama_memory_t mem, llama_seq_id seq_id);
 
 // Whether `llama_memory_seq_add` and `llama_memory_seq_div` work for this model on any range. They do not if a
 // sliding-window cache is smaller than the context.
-// Unlike upstream, it is false for a sliding-window cache that is smaller than the context.
 bool llama_memory_can_shift(llama_memory_t mem);
 
 // The logits of every token that asked for output, in batch order; NULL if there are none.
@@ -926,12 +925,13 @@ size_t llama_state_seq_set_data(struct llama_context *ctx,
                                 llama_seq_id dest_seq_id);
 
 // `llama_state_seq_get_size` for the part that `flags` chooses.
+// Unlike upstream, `ON_DEVICE` does not make it smaller: the state always goes to the caller's buffer.
 size_t llama_state_seq_get_size_ext(struct llama_context *ctx,
                                     llama_seq_id seq_id,
                                     llama_state_seq_flags flags);
 
 // `llama_state_seq_get_data` for the part that `flags` chooses.
-// Unlike upstream, the format is Hearth's own; neither library reads the other's.
+// Unlike upstream, the format is Hearth's own, and `ON_DEVICE` keeps nothing on the device.
 size_t llama_state_seq_get_data_ext(struct llama_context *ctx,
                                     uint8_t *dst,
                                     size_t size,
@@ -939,7 +939,7 @@ size_t llama_state_seq_get_data_ext(struct llama_context *ctx,
                                     llama_state_seq_flags flags);
 
 // `llama_state_seq_set_data` for the part that `flags` chooses.
-// Unlike upstream, the format is Hearth's own; neither library reads the other's.
+// Unlike upstream, the format is Hearth's own, and `ON_DEVICE` keeps nothing on the device.
 size_t llama_state_seq_set_data_ext(struct llama_context *ctx,
                                     const uint8_t *src,
                                     size_t size,
@@ -1292,21 +1292,27 @@ llama_token llama_vocab_pad(const struct llama_vocab *vocab);
 llama_token llama_vocab_mask(const struct llama_vocab *vocab);
 
 // Fill in the middle: the token before the prefix.
+// Unlike upstream, it chooses among several spellings as `llama_vocab_eot` does.
 llama_token llama_vocab_fim_pre(const struct llama_vocab *vocab);
 
 // Fill in the middle: the token before the suffix.
+// Unlike upstream, it chooses among several spellings as `llama_vocab_eot` does.
 llama_token llama_vocab_fim_suf(const struct llama_vocab *vocab);
 
 // Fill in the middle: the token before the part to generate.
+// Unlike upstream, it chooses among several spellings as `llama_vocab_eot` does.
 llama_token llama_vocab_fim_mid(const struct llama_vocab *vocab);
 
 // Fill in the middle: the padding token.
+// Unlike upstream, it chooses among several spellings as `llama_vocab_eot` does.
 llama_token llama_vocab_fim_pad(const struct llama_vocab *vocab);
 
 // Fill in the middle: the token before the repository's name.
+// Unlike upstream, it chooses among several spellings as `llama_vocab_eot` does.
 llama_token llama_vocab_fim_rep(const struct llama_vocab *vocab);
 
 // Fill in the middle: the token between files.
+// Unlike upstream, it chooses among several spellings as `llama_vocab_eot` does.
 llama_token llama_vocab_fim_sep(const struct llama_vocab *vocab);
 
 // Whether the model expects BOS before a text.

@@ -88,7 +88,7 @@ pub extern "C" fn llama_supports_mmap() -> bool {
 /// Whether weights can be pinned in RAM.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_supports_mlock() -> bool {
-    cfg!(unix)
+    true
 }
 
 /// Whether there is a GPU that Hearth can use.

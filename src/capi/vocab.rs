@@ -169,6 +169,7 @@ pub unsafe extern "C" fn llama_vocab_mask(vocab: *const llama_vocab) -> llama_to
 }
 
 /// Fill in the middle: the token before the prefix.
+/// Unlike upstream, it chooses among several spellings as `llama_vocab_eot` does.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_vocab_fim_pre(vocab: *const llama_vocab) -> llama_token {
     // SAFETY: the caller's contract.
@@ -176,6 +177,7 @@ pub unsafe extern "C" fn llama_vocab_fim_pre(vocab: *const llama_vocab) -> llama
 }
 
 /// Fill in the middle: the token before the suffix.
+/// Unlike upstream, it chooses among several spellings as `llama_vocab_eot` does.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_vocab_fim_suf(vocab: *const llama_vocab) -> llama_token {
     // SAFETY: the caller's contract.
@@ -183,6 +185,7 @@ pub unsafe extern "C" fn llama_vocab_fim_suf(vocab: *const llama_vocab) -> llama
 }
 
 /// Fill in the middle: the token before the part to generate.
+/// Unlike upstream, it chooses among several spellings as `llama_vocab_eot` does.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_vocab_fim_mid(vocab: *const llama_vocab) -> llama_token {
     // SAFETY: the caller's contract.
@@ -190,6 +193,7 @@ pub unsafe extern "C" fn llama_vocab_fim_mid(vocab: *const llama_vocab) -> llama
 }
 
 /// Fill in the middle: the padding token.
+/// Unlike upstream, it chooses among several spellings as `llama_vocab_eot` does.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_vocab_fim_pad(vocab: *const llama_vocab) -> llama_token {
     // SAFETY: the caller's contract.
@@ -197,6 +201,7 @@ pub unsafe extern "C" fn llama_vocab_fim_pad(vocab: *const llama_vocab) -> llama
 }
 
 /// Fill in the middle: the token before the repository's name.
+/// Unlike upstream, it chooses among several spellings as `llama_vocab_eot` does.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_vocab_fim_rep(vocab: *const llama_vocab) -> llama_token {
     // SAFETY: the caller's contract.
@@ -204,6 +209,7 @@ pub unsafe extern "C" fn llama_vocab_fim_rep(vocab: *const llama_vocab) -> llama
 }
 
 /// Fill in the middle: the token between files.
+/// Unlike upstream, it chooses among several spellings as `llama_vocab_eot` does.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_vocab_fim_sep(vocab: *const llama_vocab) -> llama_token {
     // SAFETY: the caller's contract.

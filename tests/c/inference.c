@@ -89,9 +89,41 @@ static void two_threads_take_turns_on_one_context(void) {
     llama_model_free(model);
 }
 
+static void loads_with(struct llama_model_params params) {
+    forget_warnings();
+    struct llama_model *model = llama_model_load_from_file(fixture("llama", "powerinfer.gguf"), params);
+    CHECK(model);
+    struct llama_context *context = new_context(model);
+    CHECK(decode(context, 0, 2) == 0);
+    llama_free(context);
+    llama_model_free(model);
+}
+
+static void weights_can_be_locked(void) {
+    struct llama_model_params params = llama_model_default_params();
+    params.load_mode = LLAMA_LOAD_MODE_MMAP_MLOCK;
+    CHECK(llama_supports_mlock());
+    loads_with(params);
+#ifdef _WIN32
+    /* Elsewhere the user's limit on locked memory decides. */
+    CHECK(!a_warning_names("cannot lock"));
+#endif
+}
+
+static void an_override_of_the_wrong_type_gives_a_warning(void) {
+    struct llama_model_params params = llama_model_default_params();
+    struct llama_model_kv_override overrides[2] = {
+        {.tag = LLAMA_KV_OVERRIDE_TYPE_STR, .key = "llama.block_count", .val_str = "two"}};
+    params.kv_overrides = overrides;
+    loads_with(params);
+    CHECK(a_warning_names("llama.block_count"));
+}
+
 void test_inference(void) {
     const char *architectures[] = {"llama", "bamboo", "falcon", "opt"};
     for (int i = 0; i < 4; i++) matches_powerinfer(architectures[i]);
+    weights_can_be_locked();
+    an_override_of_the_wrong_type_gives_a_warning();
     saved_files_continue_alike();
     two_threads_take_turns_on_one_context();
 }

@@ -4,11 +4,12 @@
 llama_token tokens[N_TOKENS];
 
 static const char *fixtures_folder, *scratch_folder;
-static char last_error[1024];
+static char last_error[1024], warnings[4096];
 static int errors;
 
 static void record(enum ggml_log_level level, const char *text, void *user_data) {
     (void)user_data;
+    if (level == GGML_LOG_LEVEL_WARN) strncat(warnings, text, sizeof warnings - strlen(warnings) - 1);
     if (level != GGML_LOG_LEVEL_ERROR) return;
     snprintf(last_error, sizeof last_error, "%s", text);
     errors++;
@@ -23,6 +24,10 @@ void fail(const char *file, int line, const char *condition) {
 void forget_errors(void) { errors = 0; }
 
 bool one_error_names(const char *cause) { return errors == 1 && strstr(last_error, cause); }
+
+void forget_warnings(void) { warnings[0] = 0; }
+
+bool a_warning_names(const char *cause) { return strstr(warnings, cause); }
 
 const char *fixture(const char *architecture, const char *extension) {
     static char path[4096];

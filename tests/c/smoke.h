@@ -21,6 +21,8 @@ extern llama_token tokens[N_TOKENS];
 _Noreturn void fail(const char *file, int line, const char *condition);
 void forget_errors(void);
 bool one_error_names(const char *cause);
+void forget_warnings(void);
+bool a_warning_names(const char *cause);
 
 /* Each returns a buffer that its next call reuses. */
 const char *fixture(const char *architecture, const char *extension);

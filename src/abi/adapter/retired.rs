@@ -7,12 +7,14 @@ unsafe extern "C" {
 }
 
 /// The caller promises room for `llama_get_state_size` bytes.
+/// Unlike upstream, the format is Hearth's own; neither library reads the other's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_copy_state_data(ctx: *mut llama_context, dst: *mut u8) -> usize {
     // SAFETY: the caller's contract; only as many bytes as the state has are touched.
     unsafe { llama_state_get_data(ctx, dst, usize::MAX) }
 }
 
+/// Unlike upstream, the format is Hearth's own; neither library reads the other's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_set_state_data(ctx: *mut llama_context, src: *const u8) -> usize {
     // SAFETY: the caller promises a whole state.

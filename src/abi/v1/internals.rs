@@ -23,6 +23,7 @@ pub unsafe extern "C" fn llm_arch_from_string(name: *const CxxString) -> i32 {
 }
 
 /// The name for one of those ids, or NULL.
+/// Unlike upstream, it knows only the architectures that Hearth serves.
 #[unsafe(export_name = "_Z13llm_arch_name8llm_arch")]
 pub extern "C" fn llm_arch_name(id: i32) -> *const c_char {
     static NAMES: OnceLock<Vec<CString>> = OnceLock::new();
@@ -33,6 +34,7 @@ pub extern "C" fn llm_arch_name(id: i32) -> *const c_char {
 }
 
 /// All those ids.
+/// Unlike upstream, it lists only the architectures that Hearth serves.
 unsafe extern "C" fn llm_arch_all(ids: *mut CxxVector<i32>) -> *mut CxxVector<i32> {
     let all =
         guard("llm_arch_all", CxxVector::EMPTY, || CxxVector::copy_of(&Vec::from_iter(0..ARCHITECTURES.len() as i32)));

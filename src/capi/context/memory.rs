@@ -146,7 +146,6 @@ pub unsafe extern "C" fn llama_memory_seq_pos_max(mem: llama_memory_t, seq_id: l
 
 /// Whether `llama_memory_seq_add` and `llama_memory_seq_div` work for this model on any range. They do not if a
 /// sliding-window cache is smaller than the context.
-/// Unlike upstream, it is false for a sliding-window cache that is smaller than the context.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_memory_can_shift(mem: llama_memory_t) -> bool {
     // SAFETY: the caller's contract.

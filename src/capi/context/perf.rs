@@ -78,6 +78,9 @@ pub unsafe extern "C" fn llama_perf_context_reset(ctx: *mut llama_context) {
     }
 }
 
+/// The bytes of the weights, the caches and the scratch space.
+/// Unlike upstream, it counts them all as host memory. With a GPU, a trial context's caches are overstated so that
+/// `--fit` chooses a length that the card holds.
 unsafe extern "C" fn llama_get_memory_breakdown(
     map: *mut BreakdownMap,
     ctx: *const llama_context,

@@ -167,6 +167,7 @@ pub unsafe extern "C" fn llama_state_seq_set_data(
 }
 
 /// `llama_state_seq_get_size` for the part that `flags` chooses.
+/// Unlike upstream, `ON_DEVICE` does not make it smaller: the state always goes to the caller's buffer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_state_seq_get_size_ext(
     ctx: *mut llama_context,
@@ -178,7 +179,7 @@ pub unsafe extern "C" fn llama_state_seq_get_size_ext(
 }
 
 /// `llama_state_seq_get_data` for the part that `flags` chooses.
-/// Unlike upstream, the format is Hearth's own; neither library reads the other's.
+/// Unlike upstream, the format is Hearth's own, and `ON_DEVICE` keeps nothing on the device.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_state_seq_get_data_ext(
     ctx: *mut llama_context,
@@ -194,7 +195,7 @@ pub unsafe extern "C" fn llama_state_seq_get_data_ext(
 }
 
 /// `llama_state_seq_set_data` for the part that `flags` chooses.
-/// Unlike upstream, the format is Hearth's own; neither library reads the other's.
+/// Unlike upstream, the format is Hearth's own, and `ON_DEVICE` keeps nothing on the device.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_state_seq_set_data_ext(
     ctx: *mut llama_context,

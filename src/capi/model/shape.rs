@@ -239,7 +239,7 @@ pub extern "C" fn llama_model_n_devices(_model: *const llama_model) -> i32 {
     0
 }
 
-/// NULL, as for any index past `llama_model_n_devices`.
+/// Unlike upstream, it is always NULL, since `llama_model_n_devices` is 0.
 #[unsafe(export_name = "_Z22llama_model_get_devicePK11llama_modeli")]
 pub extern "C" fn llama_model_get_device(_model: *const llama_model, _index: i32) -> ggml_backend_dev_t {
     null_mut()

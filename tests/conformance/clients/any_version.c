@@ -77,6 +77,9 @@ int main(int argc, char **argv) {
         char piece[64];
         printf("%.*s", llama_token_to_piece(vocab, tokens[0], piece, sizeof piece, 0, false), piece);
     }
+    /* The formats differ, so only the order of size can be compared: either the cache is in it, or it is not. */
+    size_t checkpoint = llama_state_seq_get_size_ext(context, 0, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY);
+    printf("\ncheckpoint: %s", checkpoint == 0 ? "failed" : checkpoint < 1024 ? "small" : "whole");
     struct llama_perf_context_data perf = llama_perf_context(context);
     aborts = true;
     printf("\n%d + %d tokens; aborted: %d\n", perf.n_p_eval, perf.n_eval,
