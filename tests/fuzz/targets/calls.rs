@@ -21,6 +21,8 @@ use crate::models;
 
 const MAX_CALLS: usize = 100;
 const WIDTH: usize = 32;
+/// With M-RoPE, the caller owes this many positions for each embedding, as in llama.cpp.
+const AXES: usize = 4;
 
 static MODELS: LazyLock<[Model; 7]> = LazyLock::new(|| {
     ["llama", "gpt-oss", "qwen35", "t5", "bert", "bamboo", "gpt2"].map(|arch| Model::copied(&models::file(arch)))
@@ -147,6 +149,7 @@ impl Session {
                 _ => positions.fill(c.integer(24)),
             }
         }
+        positions = positions.repeat(AXES);
         let (mut lists, mut rows): (Vec<_>, _) =
             (seqs.iter_mut().map(|list| list.as_mut_ptr()).collect(), vec![c.float(); count * WIDTH]);
         fn optional<T>(c: &mut Choices<'_>, values: &mut [T]) -> *mut T {
@@ -227,13 +230,13 @@ impl Session {
             match c.below(10) {
                 0 | 1 => {
                     let index = llama_batch_ext_add_token(batch, c.integer(3), c.integer(200));
-                    llama_batch_ext_set_pos(batch, index, &index);
+                    llama_batch_ext_set_pos(batch, index, [index; AXES].as_ptr());
                 }
                 2 => _ = llama_batch_ext_add(batch, c.integer(3)),
                 3 => _ = llama_batch_ext_add_embd(batch, c.integer(3), embedding(c)),
                 4 => _ = llama_batch_ext_add_seq(batch, c.integer(4), c.integer(3)),
                 5 => _ = llama_batch_ext_set_embd_token(batch, c.integer(4), embedding(c)),
-                6 => _ = llama_batch_ext_set_pos(batch, c.integer(4), &c.integer(24)),
+                6 => _ = llama_batch_ext_set_pos(batch, c.integer(4), [c.integer(24); AXES].as_ptr()),
                 7 => _ = llama_batch_ext_set_output_logits(batch, c.integer(4), c.flag()),
                 8 => llama_batch_ext_clear(batch),
                 _ => _ = attempt(|| llama_process(self.context.0, c.integer(2), batch) >= 0),
