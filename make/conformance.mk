@@ -11,5 +11,6 @@ peers: stage python-tools
 conformance: stage python-tools
 	$(PYTHON) -m pytest tests/conformance $(PYTEST_FLAGS)
 
+# Most cases use one core, so two files run at a time.
 conformance-quick: stage python-tools
-	$(PYTHON) -m pytest tests/conformance -m 'not slow' $(PYTEST_FLAGS)
+	$(PYTHON) -m pytest tests/conformance -m 'not slow' -n 2 --dist loadfile $(PYTEST_FLAGS)

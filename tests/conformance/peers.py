@@ -12,6 +12,8 @@ import tarfile
 from functools import cache
 from pathlib import Path
 
+from filelock import FileLock
+
 ROOT = Path(__file__).resolve().parents[2]
 STAGE = ROOT / "target" / "stage"
 HEARTH = STAGE / "bin" / "hearth"
@@ -28,6 +30,8 @@ B9222 = CACHE / "b9222"
 IK = CACHE / "ik"
 # cmake and ninja are installed beside the interpreter.
 TOOLS_PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+# Tests may run in several processes. Those that install something take turns.
+one_at_a_time = FileLock(CACHE / "install.lock")
 
 UPSTREAM_TARGETS = [
     "llama-batched",
@@ -57,6 +61,7 @@ def call(*command):
     subprocess.run([str(word) for word in command], check=True, env={**os.environ, "PATH": TOOLS_PATH})
 
 
+@one_at_a_time
 def python_binding(version, sha256=None):
     """The source of a release of llama-cpp-python, with its llama.cpp."""
     folder = CACHE / f"llama_cpp_python-{version}"
@@ -79,6 +84,7 @@ def upstream_source():
 
 
 @cache
+@one_at_a_time
 def upstream_bin():
     """Upstream 1.0's library and programs, built for this CPU. The first build takes about 8 minutes on 2 cores."""
     source = upstream_source().resolve()
@@ -92,6 +98,7 @@ def upstream_bin():
     return UPSTREAM_BIN
 
 
+@one_at_a_time
 def conda_program(prefix, package, program):
     if not (prefix / program).exists():
         if not shutil.which("micromamba"):
@@ -121,6 +128,7 @@ def dotnet():
 
 
 @cache
+@one_at_a_time
 def converter():
     """A Python with what upstream's converter needs. Its torch is conda-forge's, which has no CUDA. It takes 2 GB."""
     python = conda_program(CACHE / "converter", "pytorch-cpu=2.13", "bin/python")
@@ -130,6 +138,7 @@ def converter():
     return python
 
 
+@one_at_a_time
 def converted(name, hub_name, kind="f16"):
     """A model from the hub, converted by our own command."""
     path = MODELS / f"{name}-{kind}.gguf"

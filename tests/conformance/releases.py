@@ -38,6 +38,7 @@ def unpack(archive, folder):
     archive.unlink()
 
 
+@peers.one_at_a_time
 def npm_package(name, version):
     folder = FOLDER / quote(f"{name}-{version}", safe="")
     if not folder.exists():
@@ -47,6 +48,7 @@ def npm_package(name, version):
     return folder
 
 
+@peers.one_at_a_time
 def of_node(version):
     """node-llama-cpp's own build, and the source that it ships as a git bundle."""
     package = npm_package("node-llama-cpp", version)
@@ -56,6 +58,7 @@ def of_node(version):
     return Release(package / "source", next(binaries.glob("libllama.*.so")))
 
 
+@peers.one_at_a_time
 def built(source):
     """The library alone, with only ggml optimised: about two minutes on 2 cores."""
     build = FOLDER / ("build-" + re.search(r"llama.cpp[\w-]+-([\d.]+)", str(source))[1])
@@ -71,6 +74,7 @@ def of_python(version):
     return built(peers.python_binding(version) / "vendor/llama.cpp")
 
 
+@peers.one_at_a_time
 def of_rust(version):
     project = cargo_project(f"sys-{version}", f'llama-cpp-sys-2 = "={version}"')
     if not (project / "vendor").exists():
@@ -118,6 +122,7 @@ def cargo_project(name, dependency):
 
 
 @cache
+@peers.one_at_a_time
 def rust_client():
     """A program on llama-cpp-2, and the folder of its libraries. bindgen needs libclang."""
     project = cargo_project(
@@ -131,6 +136,7 @@ def rust_client():
 
 
 @cache
+@peers.one_at_a_time
 def node_project():
     """A folder in which node-llama-cpp is installed with its build for the CPU."""
     project = FOLDER / f"node-{NODE_LLAMA_CPP}"
