@@ -6,6 +6,7 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
+use hearth::Footprint;
 use hearth_base::{Result, err};
 
 use crate::args;
@@ -78,6 +79,13 @@ impl BreakdownMap {
             let links = Links { black: 0, parent: root.unwrap_or(null_mut()), left: end, right: end };
             map.write(Self { comparator: 0, header: links, len: usize::from(root.is_some()) });
         }
+    }
+
+    /// Builds the map of a context, whose entry has model, context and compute memory.
+    pub unsafe fn build_for_context(map: *mut Self, footprint: Option<Footprint>) {
+        let sizes = |Footprint { model, caches, scratch }| [model, caches, scratch].map(|bytes| bytes as usize);
+        // SAFETY: as for `build`.
+        unsafe { Self::build(map, footprint.map(sizes)) }
     }
 }
 

@@ -4,7 +4,6 @@ use std::ffi::{CString, c_char};
 use std::ptr::null;
 use std::sync::OnceLock;
 
-use hearth::Footprint;
 use hearth::model::ARCHITECTURES;
 use hearth_base::sys::process::once;
 use hearth_capi::context::{llama_context, with_context};
@@ -88,12 +87,11 @@ unsafe extern "C" fn llama_context_memory_breakdown(
     map: *mut BreakdownMap,
     ctx: *const llama_context,
 ) -> *mut BreakdownMap {
-    let sizes = |Footprint { model, caches, scratch }| [model, caches, scratch].map(|bytes| bytes as usize);
     // SAFETY: the caller's contract; `map` is the storage that C++ provides for the result.
     unsafe {
         let footprint =
             with_context("llama_context::memory_breakdown", ctx, None, |context| Ok(Some(context.footprint())));
-        BreakdownMap::build(map, footprint.map(sizes));
+        BreakdownMap::build_for_context(map, footprint);
     }
     map
 }

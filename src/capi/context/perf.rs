@@ -1,6 +1,5 @@
 //! What a context has spent: time and memory.
 
-use hearth::Footprint;
 use hearth_base::info;
 
 use super::{llama_context, with_context};
@@ -89,8 +88,7 @@ unsafe extern "C" fn llama_get_memory_breakdown(
     unsafe {
         let footprint =
             with_context("llama_get_memory_breakdown", ctx, None, |context| super::fit::footprint(context).map(Some));
-        let sizes = |Footprint { model, caches, scratch }| [model, caches, scratch].map(|bytes| bytes as usize);
-        BreakdownMap::build(map, footprint.map(sizes));
+        BreakdownMap::build_for_context(map, footprint);
     }
     map
 }

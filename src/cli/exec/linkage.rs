@@ -32,19 +32,23 @@ impl Dependency {
         Ok(Self { soname: soname.unwrap_or("libllama").to_owned(), path: Some(wanted.into()) })
     }
 
-    /// Fails if it has a C function that `libraries` lack. A binding that finds functions by name may want any of them.
-    pub fn check_covered_by(&self, libraries: &[PathBuf]) -> Result<()> {
+    /// What its file exports. That is nothing if there is only the name.
+    fn exports(&self) -> Result<BTreeSet<String>> {
         let mut own = Symbols::default();
         self.path.iter().try_for_each(|path| own.add(path))?;
-        own.exported.retain(|name| name.starts_with("llama_"));
-        check_exported(&own.exported, libraries, "its library has functions")
+        Ok(own.exported)
+    }
+
+    /// Fails if it has a C function that `libraries` lack. A binding that finds functions by name may want any of them.
+    pub fn check_covered_by(&self, libraries: &[PathBuf]) -> Result<()> {
+        let mut own = self.exports()?;
+        own.retain(|name| name.starts_with("llama_"));
+        check_exported(&own, libraries, "its library has functions")
     }
 
     /// Whether this is Ollama's build, whose patches live in a namespace of their own.
     pub fn is_ollamas(&self) -> bool {
-        let mut own = Symbols::default();
-        self.path.as_ref().is_some_and(|path| own.add(path).is_ok())
-            && own.exported.iter().any(|name| name.contains("llama_ollama_compat"))
+        self.exports().is_ok_and(|own| own.iter().any(|name| name.contains("llama_ollama_compat")))
     }
 }
 
@@ -72,10 +76,9 @@ impl Linkage {
             all.add(&file)?;
         }
         // Others are left to the process that loads a plug-in, as Node's functions are for an addon.
-        let mut own = Symbols::default();
-        libllama.path.iter().try_for_each(|path| own.add(path))?;
+        let own = libllama.exports()?;
         let mut imports = &all.imported - &all.exported;
-        imports.retain(|name| name.contains("llama_") || own.exported.contains(name));
+        imports.retain(|name| name.contains("llama_") || own.contains(name));
         Ok(Self { libllama: Some(libllama), imports })
     }
 

@@ -48,9 +48,10 @@ fn replacement(args: &Args, installation: &Installation, wanted: &Path, objects:
         let stated =
             args.abi.filter(|_| is_path || linked.is_some() || needed.soname == abi::soname(Version::REFERENCE));
         let version = abi::choose(&needed, stated)?;
-        linkages.iter().try_for_each(|linkage| linkage.check_served_by(&installation.exporters(version)))?;
+        let exporters = installation.exporters(version);
+        linkages.iter().try_for_each(|linkage| linkage.check_served_by(&exporters))?;
         if linked.is_none() && stated.is_none() {
-            needed.check_covered_by(&installation.exporters(version))?;
+            needed.check_covered_by(&exporters)?;
         }
         // A script or a server may have chosen the model since `hearth exec` started it.
         check_model(&command_line())?;
